@@ -1,0 +1,7 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+glm_library(model
+  SOURCES fingerprint.cc model.cc reference.cc synthetic.cc
+  DEPS glm_tensor
+  PRIVATE_DEPS PkgConfig::xxhash)

@@ -1,0 +1,23 @@
+#include "model/model.h"
+
+#include <algorithm>
+
+#include "base/status_macros.h"
+#include "base/thread_pool.h"
+
+namespace glm_offload {
+
+absl::Status ForEachRowBlock(const WeightMatrix& matrix, ThreadPool& pool,
+                             absl::FunctionRef<void(int64_t, absl::Span<const Bf16>)> visit) {
+  std::vector<std::vector<Bf16>> buffers(pool.size());
+  return pool.TryForEach(CeilDiv(matrix.rows(), kRowsPerBlock), [&](int64_t block, int thread) {
+    const int64_t first_row = block * kRowsPerBlock;
+    std::vector<Bf16>& rows = buffers[thread];
+    rows.resize(std::min(kRowsPerBlock, matrix.rows() - first_row) * matrix.cols());
+    RETURN_IF_ERROR(matrix.ReadRows(first_row, absl::MakeSpan(rows)));
+    visit(first_row, rows);
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace glm_offload

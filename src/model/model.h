@@ -1,0 +1,92 @@
+// The dense layers of a model, whatever they are stored in.
+//
+// Matrices are read on demand, a few rows at a time, so that a backend's own copy is the only whole
+// one in memory.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "tensor/dtype.h"
+#include "tensor/scope.h"
+
+namespace glm_offload {
+
+class ThreadPool;
+
+// A matrix stored as E4M3 codes: W[r,c] = ToBf16(E4m3ToFloat(code[r,c]) * Scale(r,c)).
+class Fp8Matrix {
+ public:
+  virtual ~Fp8Matrix() = default;
+
+  // Fills `out` with whole rows, starting at `first_row`. Thread-safe.
+  virtual absl::Status ReadCodes(int64_t first_row, absl::Span<uint8_t> out) const = 0;
+  virtual float Scale(int64_t row, int64_t col) const = 0;
+  // How many neighbouring columns share a scale: all of them, for per-channel or per-tensor scales.
+  virtual int64_t cols_per_scale() const = 0;
+};
+
+// A row-major [outputs, inputs] matrix.
+class WeightMatrix {
+ public:
+  WeightMatrix(int64_t rows, int64_t cols) : rows_(rows), cols_(cols) {}
+  virtual ~WeightMatrix() = default;
+
+  int64_t rows() const { return rows_; }
+  int64_t cols() const { return cols_; }
+
+  // Fills `out` with whole rows, starting at `first_row`, decoded to bf16. Thread-safe.
+  virtual absl::Status ReadRows(int64_t first_row, absl::Span<Bf16> out) const = 0;
+
+  // The undecoded form, if the matrix is stored in FP8.
+  virtual const Fp8Matrix* fp8() const { return nullptr; }
+
+ private:
+  int64_t rows_;
+  int64_t cols_;
+};
+
+struct LayerWeights {
+  int index = 0;                       // The model's own layer number.
+  std::unique_ptr<WeightMatrix> gate;  // [intermediate, hidden]
+  std::unique_ptr<WeightMatrix> up;    // [intermediate, hidden]
+  std::unique_ptr<WeightMatrix> down;  // [hidden, intermediate]
+  std::vector<float> input_norm;       // [hidden] if the model has the block scope, else empty.
+  std::vector<float> output_norm;      // [hidden] if the block norms the MLP's output, else empty.
+};
+
+//   mlp(x)   = down (silu(min(gate x, limit)) * clip(up x, -limit, limit))
+//   block(x) = x + output_norm(mlp(input_norm(x)))
+struct ModelSpec {
+  std::string name;  // As the operator gave it.
+  std::string model_type;
+  bool synthetic = false;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int num_layers = 0;
+  std::vector<int> dense_layers;  // Ascending; all of them, loaded or not.
+  float norm_epsilon = 0;
+  float swiglu_limit = std::numeric_limits<float>::infinity();
+  bool has_block_scope = true;
+  bool has_output_norm = false;
+};
+
+struct Model {
+  ModelSpec spec;
+  std::vector<LayerWeights> layers;  // The ones to serve, ascending by index.
+};
+
+inline constexpr int64_t kRowsPerBlock = 32;
+
+// Reads `matrix` in parallel and calls visit(first_row, rows) for each kRowsPerBlock rows (the last
+// block may be shorter).
+absl::Status ForEachRowBlock(const WeightMatrix& matrix, ThreadPool& pool,
+                             absl::FunctionRef<void(int64_t, absl::Span<const Bf16>)> visit);
+
+}  // namespace glm_offload

@@ -1,0 +1,87 @@
+#include "model/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "base/status_macros.h"
+
+namespace glm_offload {
+namespace {
+
+using Rows = std::vector<std::vector<double>>;
+
+double Dot(const std::vector<double>& a, const std::vector<double>& b) {
+  // Separate sums let the compiler vectorize, which start-up time depends on.
+  constexpr size_t kLanes = 8;
+  double sums[kLanes] = {};
+  size_t i = 0;
+  for (; i + kLanes <= a.size(); i += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) sums[lane] += a[i + lane] * b[i + lane];
+  }
+  for (; i < a.size(); ++i) sums[0] += a[i] * b[i];
+  return std::accumulate(sums, sums + kLanes, 0.0);
+}
+
+absl::StatusOr<Rows> Multiply(const WeightMatrix& matrix, const Rows& inputs, ThreadPool& pool) {
+  Rows outputs(inputs.size(), std::vector<double>(matrix.rows()));
+  RETURN_IF_ERROR(ForEachRowBlock(matrix, pool, [&](int64_t row, absl::Span<const Bf16> block) {
+    std::vector<double> weights(matrix.cols());
+    for (; !block.empty(); block.remove_prefix(weights.size()), ++row) {
+      for (size_t col = 0; col < weights.size(); ++col) weights[col] = ToFloat(block[col]);
+      for (size_t i = 0; i < inputs.size(); ++i) outputs[i][row] = Dot(weights, inputs[i]);
+    }
+  }));
+  return outputs;
+}
+
+void RmsNorm(const std::vector<float>& weights, double epsilon, std::vector<double>& row) {
+  const double rms = std::sqrt(Dot(row, row) / row.size() + epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] / rms * weights[i];
+}
+
+}  // namespace
+
+absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
+                              absl::Span<ReferenceRow> rows, ThreadPool& pool) {
+  Rows inputs;
+  for (const ReferenceRow& row : rows) {
+    inputs.push_back(row.values);
+    if (row.scope == Scope::kBlock) RmsNorm(layer.input_norm, spec.norm_epsilon, inputs.back());
+  }
+
+  ASSIGN_OR_RETURN(const Rows gates, Multiply(*layer.gate, inputs, pool));
+  ASSIGN_OR_RETURN(Rows activations, Multiply(*layer.up, inputs, pool));
+  const double limit = spec.swiglu_limit;
+  for (size_t row = 0; row < rows.size(); ++row) {
+    for (int64_t i = 0; i < spec.intermediate; ++i) {
+      const double gate = std::min(gates[row][i], limit);
+      const double up = std::clamp(activations[row][i], -limit, limit);
+      activations[row][i] = gate / (1 + std::exp(-gate)) * up;
+    }
+  }
+
+  ASSIGN_OR_RETURN(Rows outputs, Multiply(*layer.down, activations, pool));
+  for (size_t row = 0; row < rows.size(); ++row) {
+    if (rows[row].scope == Scope::kBlock) {
+      if (spec.has_output_norm) RmsNorm(layer.output_norm, spec.norm_epsilon, outputs[row]);
+      for (int64_t i = 0; i < spec.hidden; ++i) outputs[row][i] += rows[row].values[i];
+    }
+    rows[row].values = std::move(outputs[row]);
+  }
+  return absl::OkStatus();
+}
+
+double RelativeError(absl::Span<const float> actual, absl::Span<const double> expected) {
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    size += expected[i] * expected[i];
+  }
+  if (std::isnan(error)) return std::numeric_limits<double>::infinity();
+  return error == 0 ? 0 : std::sqrt(error / size);
+}
+
+}  // namespace glm_offload

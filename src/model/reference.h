@@ -1,0 +1,27 @@
+// The model's function in fp64, written for clarity. It shares no arithmetic with any backend.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "model/model.h"
+
+namespace glm_offload {
+
+// The largest relative L2 error of a row that a correct backend shows. Typical errors are a quarter
+// of this, from bf16 rounding; a misplaced row or column of weights gives more.
+inline constexpr double kRowErrorLimit = 1.5e-2;
+
+struct ReferenceRow {
+  Scope scope = Scope::kMlp;
+  std::vector<double> values;  // [hidden]
+};
+
+// Replaces each row's values with the layer's result, in one pass over the weights.
+absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
+                              absl::Span<ReferenceRow> rows, ThreadPool& pool);
+
+// |actual - expected| / |expected| in the L2 norm; infinity if either holds a NaN.
+double RelativeError(absl::Span<const float> actual, absl::Span<const double> expected);
+
+}  // namespace glm_offload

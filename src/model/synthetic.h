@@ -1,0 +1,29 @@
+// Seeded random weights, generated as they are read. The same on every machine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "model/model.h"
+
+namespace glm_offload {
+
+inline constexpr char kSyntheticPrefix[] = "synthetic:";
+
+enum class SyntheticFormat { kBf16, kBlockFp8, kChannelFp8 };
+
+struct SyntheticPreset {
+  ModelSpec spec;
+  SyntheticFormat format = SyntheticFormat::kBf16;
+};
+
+// Looks up a name such as "synthetic:glm-4.5" or "synthetic:glm-5-fp8".
+absl::StatusOr<SyntheticPreset> FindSyntheticPreset(const std::string& name);
+
+Model MakeSyntheticModel(const SyntheticPreset& preset, const std::vector<int>& layers);
+
+// Seeded values, roughly normal with unit variance, to stand in for activations.
+std::vector<float> SyntheticActivations(int64_t count, uint32_t seed);
+
+}  // namespace glm_offload

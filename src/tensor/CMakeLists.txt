@@ -1,0 +1,1 @@
+glm_library(tensor SOURCES convert.cc DEPS glm_base)
