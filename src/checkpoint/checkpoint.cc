@@ -1,0 +1,120 @@
+#include "checkpoint/checkpoint.h"
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "checkpoint/config.h"
+#include "checkpoint/decode.h"
+#include "checkpoint/layer_list.h"
+#include "checkpoint/unsupported.h"
+
+namespace glm_offload {
+namespace {
+
+absl::StatusOr<std::string> ReadConfigText(Repository& repository) {
+  absl::StatusOr<std::string> text = repository.ReadText(kConfigFile, kMaxConfigBytes);
+  if (absl::IsNotFound(text.status())) {
+    RETURN_IF_ERROR(RefuseForeignFiles(repository.name(), repository.List()));
+  }
+  if (text.ok()) RETURN_IF_ERROR(RefuseLfsPointer(*text, repository.NameOf(kConfigFile)));
+  return text;
+}
+
+std::string LayerPrefix(const Family& family, const TensorIndex& index, int layer) {
+  const auto used = absl::c_find_if(family.layer_prefixes, [&](const std::string& prefix) {
+    return index.AnyStartsWith(prefix);
+  });
+  return absl::StrCat(used == family.layer_prefixes.end() ? family.layer_prefixes[0] : *used, layer,
+                      ".");
+}
+
+absl::StatusOr<StoredLayer> FindLayer(const ModelConfig& config, TensorIndex& index, int number) {
+  const ModelSpec& spec = config.spec;
+  const MlpModules& modules = config.family->modules;
+  const std::string prefix = LayerPrefix(*config.family, index, number);
+  const auto find_matrix = [&](const std::string& module, int64_t rows, int64_t cols) {
+    return FindMatrix(index, prefix + module, rows, cols, config.quantization);
+  };
+
+  StoredLayer layer{.index = number};
+  const int64_t gate_rows = spec.intermediate * (modules.fused() ? 2 : 1);
+  ASSIGN_OR_RETURN(layer.gate, find_matrix(modules.gate, gate_rows, spec.hidden));
+  if (!modules.fused()) {
+    ASSIGN_OR_RETURN(layer.up, find_matrix(modules.up, spec.intermediate, spec.hidden));
+  }
+  ASSIGN_OR_RETURN(layer.down, find_matrix(modules.down, spec.hidden, spec.intermediate));
+  if (!spec.has_block_scope) return layer;
+
+  ASSIGN_OR_RETURN(layer.input_norm, FindNorm(index, prefix + kInputNormModule, spec.hidden));
+  if (spec.has_output_norm) {
+    ASSIGN_OR_RETURN(layer.output_norm, FindNorm(index, prefix + kOutputNormModule, spec.hidden));
+  } else if (index.AnyStartsWith(prefix + kOutputNormModule + ".")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(index.name(), " holds ", prefix, kOutputNormModule, ", which the model_type ",
+                     spec.model_type, " in ", kConfigFile, " does not have"));
+  }
+  return layer;
+}
+
+absl::StatusOr<LayerWeights> LoadLayer(const StoredLayer& stored, const ModelSpec& spec) {
+  LayerWeights layer{.index = stored.index};
+  ASSIGN_OR_RETURN(layer.gate, OpenMatrix(stored.gate, 0, spec.intermediate));
+  ASSIGN_OR_RETURN(layer.up, stored.up
+                                 ? OpenMatrix(*stored.up, 0, spec.intermediate)
+                                 : OpenMatrix(stored.gate, spec.intermediate, spec.intermediate));
+  ASSIGN_OR_RETURN(layer.down, OpenMatrix(stored.down, 0, spec.hidden));
+  if (stored.input_norm) {
+    ASSIGN_OR_RETURN(layer.input_norm, ReadFiniteFloats(*stored.input_norm));
+  }
+  if (stored.output_norm) {
+    ASSIGN_OR_RETURN(layer.output_norm, ReadFiniteFloats(*stored.output_norm));
+  }
+  return layer;
+}
+
+}  // namespace
+
+std::vector<StoredTensor> StoredLayer::Tensors() const {
+  std::vector<StoredTensor> tensors = gate.Tensors();
+  if (up) absl::c_copy(up->Tensors(), std::back_inserter(tensors));
+  absl::c_copy(down.Tensors(), std::back_inserter(tensors));
+  if (input_norm) tensors.push_back(*input_norm);
+  if (output_norm) tensors.push_back(*output_norm);
+  return tensors;
+}
+
+absl::StatusOr<Checkpoint> InspectCheckpoint(const std::shared_ptr<Repository>& repository,
+                                             const std::string& layers) {
+  ASSIGN_OR_RETURN(const std::string text, ReadConfigText(*repository));
+  ASSIGN_OR_RETURN(const ModelConfig config, ParseConfig(text, repository->NameOf(kConfigFile)));
+  ASSIGN_OR_RETURN(const std::vector<int> selected, SelectLayers(layers, config.spec));
+  ASSIGN_OR_RETURN(TensorIndex index, TensorIndex::Open(repository));
+
+  Checkpoint checkpoint{.config_text = text, .spec = config.spec};
+  std::vector<int> complete;
+  absl::Status missing;
+  for (const int number : selected) {
+    absl::StatusOr<StoredLayer> layer = FindLayer(config, index, number);
+    if (absl::IsNotFound(layer.status())) {
+      missing.Update(layer.status());
+      continue;
+    }
+    ASSIGN_OR_RETURN(checkpoint.layers.emplace_back(), std::move(layer));
+    complete.push_back(number);
+  }
+  if (missing.ok()) return checkpoint;
+  if (complete.empty()) return missing;
+  return absl::NotFoundError(
+      absl::StrCat(missing.message(),
+                   ". To use only the complete layers, pass --layers=", FormatLayers(complete)));
+}
+
+absl::StatusOr<Model> LoadModel(const Checkpoint& checkpoint) {
+  Model model{.spec = checkpoint.spec};
+  for (const StoredLayer& stored : checkpoint.layers) {
+    ASSIGN_OR_RETURN(model.layers.emplace_back(), LoadLayer(stored, checkpoint.spec));
+  }
+  return model;
+}
+
+}  // namespace glm_offload

@@ -1,0 +1,135 @@
+#include "checkpoint/config.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "base/status_macros.h"
+#include "checkpoint/json.h"
+
+namespace glm_offload {
+namespace {
+
+constexpr int64_t kMaxLayers = 1024;
+constexpr int64_t kMaxWidth = int64_t{1} << 18;
+
+absl::StatusOr<const Family*> FindFamily(const Json& root) {
+  ASSIGN_OR_RETURN(const std::string model_type, root["model_type"].String());
+  std::vector<std::string> known;
+  for (const Family& family : Families()) {
+    absl::c_copy(family.model_types, std::back_inserter(known));
+    if (!absl::c_linear_search(family.model_types, model_type)) continue;
+    const Json inner = root["text_config"]["model_type"];
+    if (!family.text_model_type.empty() && inner.present() && !inner.Is(family.text_model_type)) {
+      return absl::UnimplementedError(
+          inner.Describe(absl::StrCat("only ", family.text_model_type, " is supported here")));
+    }
+    return &family;
+  }
+  return absl::UnimplementedError(root["model_type"].Describe(absl::StrCat(
+      "that type is not known to compute the same MLP. Supported: ", absl::StrJoin(known, ", "))));
+}
+
+absl::StatusOr<float> PositiveFloat(const Json& value) {
+  const absl::StatusOr<double> number = value.Number();
+  if (number.ok() && *number >= FLT_MIN && *number <= FLT_MAX) return static_cast<float>(*number);
+  return value.Expected("a positive number");
+}
+
+absl::StatusOr<std::vector<int>> LayersMarkedDense(const Json& list, int num_layers) {
+  ASSIGN_OR_RETURN(const std::vector<Json> types, list.Elements());
+  if (std::ssize(types) < num_layers) {
+    return list.Expected(absl::StrCat("an entry for each of the ", num_layers, " layers"));
+  }
+  std::vector<int> dense;
+  // Further entries describe multi-token prediction blocks.
+  for (int layer = 0; layer < num_layers; ++layer) {
+    if (types[layer].Is("dense")) {
+      dense.push_back(layer);
+    } else if (!types[layer].Is("sparse")) {
+      return types[layer].Expected(R"("dense" or "sparse")");
+    }
+  }
+  if (dense.empty()) return list.Expected("at least one dense layer to serve");
+  return dense;
+}
+
+absl::StatusOr<std::vector<int>> DenseLayers(const Json& config, const DenseLayerRule& rule,
+                                             int num_layers) {
+  if (const Json list = config["mlp_layer_types"]; rule.reads_mlp_layer_types && list.present()) {
+    return LayersMarkedDense(list, num_layers);
+  }
+  int64_t count = rule.first_layers.value_or(num_layers);
+  if (const Json first = config["first_k_dense_replace"];
+      rule.reads_first_k_dense_replace && first.present()) {
+    ASSIGN_OR_RETURN(count, first.Integer(0, kMaxLayers));
+    if (count == 0) return first.Expected("at least one dense layer to serve");
+  }
+  std::vector<int> dense(std::min<int64_t>(count, num_layers));
+  std::iota(dense.begin(), dense.end(), 0);
+  return dense;
+}
+
+absl::Status ParseMlp(const Json& config, const Family& family, ModelSpec& spec) {
+  ASSIGN_OR_RETURN(spec.hidden, config["hidden_size"].Integer(1, kMaxWidth));
+  ASSIGN_OR_RETURN(spec.intermediate, config[family.keys.intermediate].Integer(1, kMaxWidth));
+
+  const Json activation = config["hidden_act"];
+  if (activation.present() && !activation.Is("silu") && !activation.Is("swish")) {
+    return absl::UnimplementedError(activation.Describe("only the SiLU activation is supported"));
+  }
+  const Json bias = config[family.keys.mlp_bias];
+  ASSIGN_OR_RETURN(const bool has_bias, bias.Boolean(false));
+  if (has_bias) return absl::UnimplementedError(bias.Describe("an MLP bias is not supported"));
+
+  spec.swiglu_limit = family.default_swiglu_limit.value_or(spec.swiglu_limit);
+  if (const Json limit = config["swiglu_limit"]; limit.present()) {
+    if (!family.default_swiglu_limit) {
+      return absl::UnimplementedError(
+          limit.Describe(absl::StrCat(spec.model_type, " is not known to clamp its MLP")));
+    }
+    ASSIGN_OR_RETURN(spec.swiglu_limit, PositiveFloat(limit));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ParseBlock(const Json& config, const Family& family, ModelSpec& spec) {
+  BlockForm form = family.block;
+  for (const auto& [key, assumed] : family.block_assumes) {
+    ASSIGN_OR_RETURN(const bool actual, config[key].Boolean(assumed));
+    if (actual != assumed) form = BlockForm::kNone;
+  }
+  spec.has_block_scope = form != BlockForm::kNone;
+  spec.has_output_norm = form == BlockForm::kOutputNorm;
+  // It differs between releases of one family, so there is no safe default.
+  if (const Json epsilon = config[family.keys.norm_epsilon];
+      spec.has_block_scope || epsilon.present()) {
+    ASSIGN_OR_RETURN(spec.norm_epsilon, PositiveFloat(epsilon));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ModelConfig> ParseConfig(absl::string_view text, const std::string& file_name) {
+  ASSIGN_OR_RETURN(const Json root, Json::Parse(text, file_name));
+  ASSIGN_OR_RETURN(const Family* family, FindFamily(root));
+  const Json language = root["text_config"].present() ? root["text_config"] : root;
+
+  ModelConfig config{.family = family};
+  ModelSpec& spec = config.spec;
+  ASSIGN_OR_RETURN(spec.model_type, root["model_type"].String());
+  ASSIGN_OR_RETURN(spec.num_layers, language[family->keys.num_layers].Integer(1, kMaxLayers));
+  ASSIGN_OR_RETURN(spec.dense_layers, DenseLayers(language, family->dense, spec.num_layers));
+  RETURN_IF_ERROR(ParseMlp(language, *family, spec));
+  RETURN_IF_ERROR(ParseBlock(language, *family, spec));
+
+  const Json& quantized = root["quantization_config"].present() ? root : language;
+  ASSIGN_OR_RETURN(config.quantization, ParseQuantizationConfig(quantized["quantization_config"]));
+  return config;
+}
+
+}  // namespace glm_offload

@@ -1,0 +1,24 @@
+// What config.json says about a model's dense layers.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/families.h"
+#include "checkpoint/quantization_config.h"
+#include "model/model.h"
+
+namespace glm_offload {
+
+inline constexpr int64_t kMaxConfigBytes = 16 * kMiB;
+
+struct ModelConfig {
+  ModelSpec spec;  // All but its name.
+  const Family* family = nullptr;
+  QuantizationConfig quantization;
+};
+
+// Refuses a model whose MLP is not the one that ModelSpec describes.
+absl::StatusOr<ModelConfig> ParseConfig(absl::string_view text, const std::string& file_name);
+
+}  // namespace glm_offload

@@ -1,0 +1,49 @@
+#include "checkpoint/layer_list.h"
+
+#include <set>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "checkpoint/text.h"
+
+namespace glm_offload {
+
+absl::StatusOr<std::vector<int>> SelectLayers(absl::string_view text, const ModelSpec& spec) {
+  if (text.empty()) return spec.dense_layers;
+  std::set<int> selected;
+  for (const absl::string_view item : absl::StrSplit(text, ',')) {
+    const std::vector<absl::string_view> ends = absl::StrSplit(item, '-');
+    int first = 0;
+    int last = 0;
+    if (ends.size() > 2 || !absl::SimpleAtoi(ends.front(), &first) ||
+        !absl::SimpleAtoi(ends.back(), &last) || first > last) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          R"(--layers is "%s"; expected numbers and ascending ranges, such as 0,2 or 0-19)",
+          Printable(text)));
+    }
+    for (int layer = first; layer <= last; ++layer) {
+      if (!absl::c_binary_search(spec.dense_layers, layer)) {
+        return absl::InvalidArgumentError(absl::StrFormat(
+            "--layers names layer %d, which %s; the dense layers are %s", layer,
+            layer < spec.num_layers ? "is a mixture of experts" : "the model does not have",
+            FormatLayers(spec.dense_layers)));
+      }
+      selected.insert(layer);
+    }
+  }
+  return std::vector<int>(selected.begin(), selected.end());
+}
+
+std::string FormatLayers(const std::vector<int>& layers) {
+  std::string text;
+  for (size_t first = 0, last = 0; first < layers.size(); first = ++last) {
+    while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) ++last;
+    absl::StrAppend(&text, first == 0 ? "" : ",", layers[first]);
+    if (last > first) absl::StrAppend(&text, "-", layers[last]);
+  }
+  return text;
+}
+
+}  // namespace glm_offload

@@ -1,0 +1,39 @@
+// The few facts about quantization that tensors do not reveal. Which tensor has which format is
+// never taken from the config, whose exclusion lists are unreliable.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/json.h"
+
+namespace glm_offload {
+
+// The block of weights that shares one scale.
+struct ScaleBlock {
+  int64_t rows = 1;
+  int64_t cols = 1;
+
+  bool operator==(const ScaleBlock&) const = default;
+};
+
+// One of compressed-tensors' config groups.
+struct IntegerScheme {
+  int bits = 0;
+  bool symmetric = true;
+  bool reorders_columns = false;   // Needs weight_g_idx.
+  std::vector<ScaleBlock> blocks;  // Empty for per-channel and per-tensor scales.
+};
+
+struct QuantizationConfig {
+  std::string method;  // Only to name a format that is refused.
+  std::vector<ScaleBlock> fp8_blocks;
+  std::vector<IntegerScheme> integer_schemes;
+};
+
+// `section` may be absent.
+absl::StatusOr<QuantizationConfig> ParseQuantizationConfig(const Json& section);
+
+}  // namespace glm_offload

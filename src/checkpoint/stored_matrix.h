@@ -1,0 +1,53 @@
+// Works out how a weight matrix is stored, from its tensors' names, dtypes and shapes alone.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/quantization_config.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/tensor_index.h"
+
+namespace glm_offload {
+
+inline constexpr char kFp8DType[] = "F8_E4M3";
+
+enum class Encoding {
+  kFloat,      // BF16, F16 or F32
+  kFp8,        // E4M3 * scale
+  kInt8,       // (I8 - zero point) * scale
+  kPackedInt,  // The same with `bits` bits a value, packed into I32 and biased to be unsigned.
+  kNvfp4,      // E2M1 * scale, with the scale multiplied or divided by a global one.
+};
+
+// The dtypes and shapes of these tensors are known to agree with each other.
+struct StoredMatrix {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  Encoding encoding = Encoding::kFloat;
+  int bits = 0;
+  ScaleBlock block;
+  bool divides_by_global_scale = false;
+
+  StoredTensor values;
+  std::optional<StoredTensor> scale;  // One for each block, row-major.
+  std::optional<StoredTensor> global_scale;
+  std::optional<StoredTensor> zero_point;       // Like `scale`; if I32, packed down the columns.
+  std::optional<StoredTensor> group_of_column;  // Replaces col / block.cols.
+  std::optional<StoredTensor> declared_shape;
+
+  int64_t scale_rows() const { return CeilDiv(rows, block.rows); }
+  int64_t scale_cols() const { return CeilDiv(cols, block.cols); }
+  std::vector<StoredTensor> Tensors() const;
+};
+
+// Fails if the module has any parameter that could change its result and is not understood.
+absl::StatusOr<StoredMatrix> FindMatrix(TensorIndex& index, const std::string& module, int64_t rows,
+                                        int64_t cols, const QuantizationConfig& quantization);
+
+// The weight of an RMSNorm.
+absl::StatusOr<StoredTensor> FindNorm(TensorIndex& index, const std::string& module, int64_t size);
+
+}  // namespace glm_offload

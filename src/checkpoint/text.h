@@ -1,0 +1,25 @@
+// Text from files and servers, made fit for a message.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/types/span.h"
+
+namespace glm_offload {
+
+// One short line with no control characters, whatever `text` holds.
+inline std::string Printable(absl::string_view text) {
+  constexpr size_t kMaxLength = 200;
+  return absl::StrCat(absl::CHexEscape(text.substr(0, kMaxLength)),
+                      text.size() > kMaxLength ? "..." : "");
+}
+
+inline std::string ShapeText(absl::Span<const int64_t> shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+}  // namespace glm_offload

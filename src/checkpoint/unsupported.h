@@ -1,0 +1,22 @@
+// Recognizes the formats that we do not read, so that a refusal can name them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace glm_offload {
+
+// "`what` is in the `format` format", and what to use instead.
+absl::Status UnsupportedFormat(absl::string_view what, absl::string_view format);
+
+// Fails if one of `files` holds weights in another container. `place` is their folder.
+absl::Status RefuseForeignFiles(const std::string& place, const std::vector<std::string>& files);
+
+// Fails if a module's parameter, such as "qweight", belongs to another quantizer. `method` is the
+// config's quant_method.
+absl::Status RefuseForeignParameter(absl::string_view what, absl::string_view parameter,
+                                    absl::string_view method);
+
+}  // namespace glm_offload
