@@ -1,4 +1,4 @@
-// Text from files and servers, made fit for a message.
+// Values, and text from files, made fit for a message.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/types/span.h"
 
@@ -21,5 +22,7 @@ inline std::string Printable(absl::string_view text) {
 inline std::string ShapeText(absl::Span<const int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
+
+inline std::string SizeText(int64_t bytes) { return absl::StrFormat("%.1f MB", bytes / 1e6); }
 
 }  // namespace glm_offload

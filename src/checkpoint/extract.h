@@ -1,0 +1,20 @@
+// Copies a checkpoint's dense layers into a small checkpoint of their own.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "absl/status/status.h"
+#include "checkpoint/checkpoint.h"
+
+namespace glm_offload {
+
+// Writes config.json, a layer-N.safetensors for each layer, an index, and glm-offload.json, which
+// records `origin`: a name for exactly these weights. Tensors are copied bit for bit.
+//
+// Layers that the folder already has are kept, an interrupted copy is resumed, and processes that
+// share the folder take turns. A folder that holds any other checkpoint is refused and untouched.
+absl::Status ExtractLayers(const Checkpoint& checkpoint, const std::string& origin,
+                           const std::filesystem::path& folder, bool allow_progress_bar);
+
+}  // namespace glm_offload

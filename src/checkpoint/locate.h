@@ -1,0 +1,26 @@
+// Finds the checkpoint that a folder, a file in one, or a Hub id stands for.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/hub/settings.h"
+#include "checkpoint/open_model.h"
+
+namespace glm_offload {
+
+struct LocatedCheckpoint {
+  Checkpoint checkpoint;
+  std::string origin;  // Changes whenever the weights may have.
+  std::string commit;  // Empty for a local path.
+  bool asked_hub = false;
+  bool remote = false;  // The tensors are on the Hub and not on this machine.
+};
+
+// An existing path wins over a Hub id. For an id, the order is our download cache,
+// huggingface_hub's cache, and only then the network. Writes nothing.
+absl::StatusOr<LocatedCheckpoint> LocateCheckpoint(const ModelSource& source,
+                                                   const HubSettings& settings);
+
+}  // namespace glm_offload

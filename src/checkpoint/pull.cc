@@ -1,0 +1,28 @@
+#include "checkpoint/pull.h"
+
+#include <spdlog/spdlog.h>
+
+#include "absl/strings/match.h"
+#include "base/status_macros.h"
+#include "checkpoint/extract.h"
+#include "checkpoint/locate.h"
+#include "model/synthetic.h"
+
+namespace glm_offload {
+
+absl::Status PullModel(const ModelSource& source, const std::filesystem::path& directory) {
+  if (absl::StartsWith(source.model, kSyntheticPrefix)) {
+    return absl::InvalidArgumentError(source.model +
+                                      " has no files to pull; the server generates it");
+  }
+  const HubSettings settings = HubSettings::FromEnvironment();
+  ASSIGN_OR_RETURN(const LocatedCheckpoint located, LocateCheckpoint(source, settings));
+  RETURN_IF_ERROR(
+      ExtractLayers(located.checkpoint, located.origin, directory, settings.progress_bar));
+  // Better to learn of a bad scale or norm here than in the cluster.
+  RETURN_IF_ERROR(OpenModel({.model = directory, .layers = source.layers}).status());
+  spdlog::info("{} is ready to serve", directory.string());
+  return absl::OkStatus();
+}
+
+}  // namespace glm_offload
