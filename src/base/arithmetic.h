@@ -9,6 +9,15 @@
 #define GLM_HOST_DEVICE
 #endif
 
+// Unrolls the next loop fully, so that the arrays that it indexes can live in registers.
+#if defined(__CUDA_ARCH__) || defined(__clang__)
+#define GLM_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define GLM_UNROLL
+#else
+#define GLM_UNROLL _Pragma("GCC unroll 32")
+#endif
+
 namespace glm_offload {
 
 inline constexpr int64_t kMiB = int64_t{1} << 20;

@@ -10,8 +10,6 @@
 namespace glm_offload {
 namespace {
 
-using Rows = std::vector<std::vector<double>>;
-
 double Dot(const std::vector<double>& a, const std::vector<double>& b) {
   // Separate sums let the compiler vectorize, which start-up time depends on.
   constexpr size_t kLanes = 8;
@@ -24,8 +22,16 @@ double Dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::accumulate(sums, sums + kLanes, 0.0);
 }
 
-absl::StatusOr<Rows> Multiply(const WeightMatrix& matrix, const Rows& inputs, ThreadPool& pool) {
-  Rows outputs(inputs.size(), std::vector<double>(matrix.rows()));
+void RmsNorm(const std::vector<float>& weights, double epsilon, std::vector<double>& row) {
+  const double rms = std::sqrt(Dot(row, row) / row.size() + epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] / rms * weights[i];
+}
+
+}  // namespace
+
+absl::StatusOr<ExactRows> ReferenceMultiply(const WeightMatrix& matrix, const ExactRows& inputs,
+                                            ThreadPool& pool) {
+  ExactRows outputs(inputs.size(), std::vector<double>(matrix.rows()));
   RETURN_IF_ERROR(ForEachRowBlock(matrix, pool, [&](int64_t row, absl::Span<const Bf16> block) {
     std::vector<double> weights(matrix.cols());
     for (; !block.empty(); block.remove_prefix(weights.size()), ++row) {
@@ -36,33 +42,31 @@ absl::StatusOr<Rows> Multiply(const WeightMatrix& matrix, const Rows& inputs, Th
   return outputs;
 }
 
-void RmsNorm(const std::vector<float>& weights, double epsilon, std::vector<double>& row) {
-  const double rms = std::sqrt(Dot(row, row) / row.size() + epsilon);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] / rms * weights[i];
-}
-
-}  // namespace
-
-absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
-                              absl::Span<ReferenceRow> rows, ThreadPool& pool) {
-  Rows inputs;
-  for (const ReferenceRow& row : rows) {
-    inputs.push_back(row.values);
-    if (row.scope == Scope::kBlock) RmsNorm(layer.input_norm, spec.norm_epsilon, inputs.back());
-  }
-
-  ASSIGN_OR_RETURN(const Rows gates, Multiply(*layer.gate, inputs, pool));
-  ASSIGN_OR_RETURN(Rows activations, Multiply(*layer.up, inputs, pool));
+absl::StatusOr<ExactRows> ReferenceSwiGlu(const ModelSpec& spec, const LayerWeights& layer,
+                                          const ExactRows& inputs, ThreadPool& pool) {
+  ASSIGN_OR_RETURN(const ExactRows gates, ReferenceMultiply(*layer.gate, inputs, pool));
+  ASSIGN_OR_RETURN(ExactRows activations, ReferenceMultiply(*layer.up, inputs, pool));
   const double limit = spec.swiglu_limit;
-  for (size_t row = 0; row < rows.size(); ++row) {
+  for (size_t row = 0; row < inputs.size(); ++row) {
     for (int64_t i = 0; i < spec.intermediate; ++i) {
       const double gate = std::min(gates[row][i], limit);
       const double up = std::clamp(activations[row][i], -limit, limit);
       activations[row][i] = gate / (1 + std::exp(-gate)) * up;
     }
   }
+  return activations;
+}
 
-  ASSIGN_OR_RETURN(Rows outputs, Multiply(*layer.down, activations, pool));
+absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
+                              absl::Span<ReferenceRow> rows, ThreadPool& pool) {
+  ExactRows inputs;
+  for (const ReferenceRow& row : rows) {
+    inputs.push_back(row.values);
+    if (row.scope == Scope::kBlock) RmsNorm(layer.input_norm, spec.norm_epsilon, inputs.back());
+  }
+
+  ASSIGN_OR_RETURN(const ExactRows activations, ReferenceSwiGlu(spec, layer, inputs, pool));
+  ASSIGN_OR_RETURN(ExactRows outputs, ReferenceMultiply(*layer.down, activations, pool));
   for (size_t row = 0; row < rows.size(); ++row) {
     if (rows[row].scope == Scope::kBlock) {
       if (spec.has_output_norm) RmsNorm(layer.output_norm, spec.norm_epsilon, outputs[row]);

@@ -21,6 +21,13 @@ struct ReferenceRow {
 absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
                               absl::Span<ReferenceRow> rows, ThreadPool& pool);
 
+// The two steps of the MLP, for checking them one at a time.
+using ExactRows = std::vector<std::vector<double>>;
+absl::StatusOr<ExactRows> ReferenceSwiGlu(const ModelSpec& spec, const LayerWeights& layer,
+                                          const ExactRows& inputs, ThreadPool& pool);
+absl::StatusOr<ExactRows> ReferenceMultiply(const WeightMatrix& matrix, const ExactRows& inputs,
+                                            ThreadPool& pool);
+
 // |actual - expected| / |expected| in the L2 norm; infinity if either holds a NaN.
 double RelativeError(absl::Span<const float> actual, absl::Span<const double> expected);
 

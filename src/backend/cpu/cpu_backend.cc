@@ -1,0 +1,154 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "absl/strings/str_format.h"
+#include "backend/cpu/packed_matrix.h"
+#include "backend/row_tasks.h"
+#include "base/host_memory.h"
+#include "base/status_macros.h"
+#include "base/thread_pool.h"
+
+namespace glm_offload {
+namespace cpu {
+namespace {
+
+// Larger batches are no faster a token, and would keep a small call waiting longer.
+constexpr int64_t kDefaultBatchRows = 128;
+
+struct PackedLayer {
+  PackedMatrix gate_up;
+  PackedMatrix down;
+  std::vector<float> input_norm;
+  std::vector<float> output_norm;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(ModelSpec spec, const BackendOptions& options, Kernel kernel)
+      : spec_(std::move(spec)), kernel_(std::move(kernel)), pool_(options.threads) {
+    const int64_t rows = options.max_batch_rows > 0 ? options.max_batch_rows : kDefaultBatchRows;
+    info_ = {.device = "cpu",
+             .description = absl::StrFormat("%d threads, %s", pool_.size(), kernel_.name),
+             .weight_format = "bf16",
+             .max_batch_rows = rows};
+    tasks_.resize(rows);
+    input_.resize(rows * RoundUp(spec_.hidden, kChunkCols));
+    activations_.resize(rows * RoundUp(spec_.intermediate, kChunkCols));
+    output_.resize(rows * output_stride());
+    for (int thread = 0; thread < pool_.size(); ++thread) {
+      scratch_.push_back({std::vector<Bf16>(RoundUp(spec_.hidden, 2)),
+                          std::vector<float>(rows * kernel_.group_rows)});
+    }
+  }
+
+  absl::Status AddLayer(const LayerWeights& source) {
+    PackedLayer layer{.input_norm = source.input_norm, .output_norm = source.output_norm};
+    ASSIGN_OR_RETURN(layer.gate_up, PackedMatrix::Create({source.gate.get(), source.up.get()},
+                                                         kernel_.group_rows, pool_));
+    ASSIGN_OR_RETURN(layer.down,
+                     PackedMatrix::Create({source.down.get()}, kernel_.group_rows, pool_));
+    info_.weight_bytes += layer.gate_up.bytes() + layer.down.bytes();
+    layers_.push_back(std::move(layer));
+    return absl::OkStatus();
+  }
+
+  const BackendInfo& info() const override { return info_; }
+
+  // The thread that waits for a batch is one of those that compute it.
+  absl::Status Start(const Batch& /*batch*/) override { return absl::OkStatus(); }
+
+  absl::Status Finish(Batch& batch) override {
+    const PackedLayer& layer = layers_[batch.layer];
+    const RowConstants constants{static_cast<int>(spec_.hidden), spec_.norm_epsilon,
+                                 layer.input_norm.data(),
+                                 spec_.has_output_norm ? layer.output_norm.data() : nullptr};
+    RowTask* end = tasks_.data();
+    for (const RowSpan& span : batch.spans) end = WriteRowTasks(span, spec_.hidden, end);
+    const int64_t rows = batch.rows();
+    const PackedInput input{input_.data(), rows};
+    const PackedInput activations{activations_.data(), rows};
+    const int64_t group_rows = kernel_.group_rows;
+
+    pool_.ForEach(rows, [&](int64_t row, int thread) {
+      PrepareRow(SingleThread(), tasks_[row], constants, scratch_[thread].row.data());
+      kernel_.pack(scratch_[thread].row, input, row, 0);
+    });
+    pool_.ForEach(layer.gate_up.groups(), [&](int64_t group, int thread) {
+      float* sums = scratch_[thread].sums.data();
+      kernel_.multiply(layer.gate_up.group(group), layer.gate_up.cols(), input, sums);
+      kernel_.activate(sums, spec_.swiglu_limit, activations, group * group_rows / 2);
+    });
+    pool_.ForEach(layer.down.groups(), [&](int64_t group, int thread) {
+      float* sums = scratch_[thread].sums.data();
+      kernel_.multiply(layer.down.group(group), layer.down.cols(), activations, sums);
+      for (int64_t row = 0; row < rows; ++row) {
+        std::copy_n(sums + row * group_rows, group_rows,
+                    &output_[row * output_stride() + group * group_rows]);
+      }
+    });
+    pool_.ForEach(rows, [&](int64_t row, int) {
+      tasks_[row].overflowed_f16 =
+          FinishRow(SingleThread(), tasks_[row], constants, &output_[row * output_stride()]);
+    });
+    ReportOverflows(tasks_.data(), batch);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateHostMemory(int64_t bytes) override {
+    return MapHostMemory(bytes);
+  }
+
+  absl::StatusOr<SharedDeviceMemory> AllocateSharedDeviceMemory(int64_t /*bytes*/) override {
+    return absl::FailedPreconditionError(
+        "device regions need a GPU, and this server runs on the CPU");
+  }
+
+  absl::StatusOr<DeviceMemory> QueryMemory() const override {
+    int64_t mapped_pages = 0;
+    int64_t resident_pages = 0;
+    if (!(std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages)) {
+      return absl::UnavailableError("cannot read /proc/self/statm");
+    }
+    return DeviceMemory{resident_pages * getpagesize(), sysconf(_SC_PHYS_PAGES) * getpagesize()};
+  }
+
+ private:
+  struct ThreadScratch {
+    std::vector<Bf16> row;
+    std::vector<float> sums;
+  };
+
+  int64_t output_stride() const { return RoundUp(spec_.hidden, kernel_.group_rows); }
+
+  ModelSpec spec_;
+  Kernel kernel_;
+  ThreadPool pool_;
+  BackendInfo info_;
+  std::vector<PackedLayer> layers_;
+  std::vector<RowTask> tasks_;
+  std::vector<float> input_;  // Room for either kind of packed element.
+  std::vector<float> activations_;
+  std::vector<float> output_;
+  std::vector<ThreadScratch> scratch_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const Model& model,
+                                                          const BackendOptions& options,
+                                                          const cpu::Kernel& kernel) {
+  if (options.fp8_activations) {
+    return absl::InvalidArgumentError(
+        "FP8 activations need a Hopper GPU, and the device is the CPU");
+  }
+  auto backend = std::make_unique<cpu::CpuBackend>(model.spec, options, kernel);
+  for (const LayerWeights& layer : model.layers) RETURN_IF_ERROR(backend->AddLayer(layer));
+  return backend;
+}
+
+}  // namespace glm_offload

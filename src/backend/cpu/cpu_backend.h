@@ -1,0 +1,14 @@
+// The backend for machines with no GPU.
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/kernel.h"
+#include "model/model.h"
+
+namespace glm_offload {
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(
+    const Model& model, const BackendOptions& options,
+    const cpu::Kernel& kernel = cpu::AvailableKernels().front());
+
+}  // namespace glm_offload

@@ -1,0 +1,52 @@
+#include "backend/create_backend.h"
+
+#include <dlfcn.h>
+#include <spdlog/spdlog.h>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/module.h"
+
+namespace glm_offload {
+namespace {
+
+// A module, so that one binary starts on hosts without CUDA's libraries. It is found through the
+// executable's run path, and never unloaded.
+absl::StatusOr<std::unique_ptr<Backend>> LoadCudaBackend(int ordinal, const Model& model,
+                                                         const BackendOptions& options) {
+  void* module = dlopen("libglm_offload_cuda.so", RTLD_NOW | RTLD_LOCAL);
+  void* entry = module == nullptr ? nullptr : dlsym(module, "GlmOffloadCreateCudaBackend");
+  if (entry == nullptr) {
+    return absl::NotFoundError(absl::StrCat("the CUDA backend cannot be loaded: ", dlerror()));
+  }
+  absl::StatusOr<std::unique_ptr<Backend>> backend;
+  reinterpret_cast<decltype(&GlmOffloadCreateCudaBackend)>(entry)(ordinal, model, options, backend);
+  return backend;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const std::string& device,
+                                                       const Model& model,
+                                                       const BackendOptions& options) {
+  if (device == "cpu") return CreateCpuBackend(model, options);
+  if (device == "cuda") return LoadCudaBackend(0, model, options);
+  if (device == "auto") {
+    auto backend = LoadCudaBackend(0, model, options);
+    if (!absl::IsNotFound(backend.status())) return backend;
+    spdlog::warn("using the CPU: {}", std::string(backend.status().message()));
+    return CreateCpuBackend(model, options);
+  }
+  absl::string_view number = device;
+  int ordinal = 0;
+  if (absl::ConsumePrefix(&number, "cuda:") && absl::SimpleAtoi(number, &ordinal) && ordinal >= 0) {
+    return LoadCudaBackend(ordinal, model, options);
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "expected the device to be auto, cpu, cuda or cuda:N, got \"", absl::CEscape(device), "\""));
+}
+
+}  // namespace glm_offload

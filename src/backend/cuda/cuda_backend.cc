@@ -1,0 +1,255 @@
+// Moves batches through a GPU.
+//
+// A small batch is one graph launch: its kernels read and write pinned host memory directly. A
+// large one is copied in and out on streams of its own, so that its copies overlap its neighbours'
+// compute.
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_format.h"
+#include "backend/cuda/device_mlp.h"
+#include "backend/cuda/module.h"
+#include "backend/row_tasks.h"
+
+namespace glm_offload::cuda {
+namespace {
+
+// About a millisecond of a GLM layer on an H100: efficient, yet short for a small call to wait on.
+constexpr int64_t kDefaultBatchRows = 2048;
+// One batch copying in, one computing and one copying out.
+constexpr int kSlots = 3;
+// From here on the copy engines pay for their extra launches.
+constexpr int64_t kMinRowsToStage = 65;
+// cudaMalloc packs smaller allocations into one block, and an IPC handle maps the whole block.
+constexpr int64_t kIpcGranularity = 2 * kMiB;
+
+// What one batch in flight owns.
+struct Slot {
+  PinnedArray<RowTask> tasks;
+  DeviceArray<RowTask> device_tasks;
+  DeviceArray<std::byte> staging;
+  Event copied_in;
+  Event computed;
+  Event done;
+  std::vector<std::vector<Graph>> graphs;  // By layer and small bucket.
+};
+
+class CudaBackend final : public Backend {
+ public:
+  absl::Status Initialize(int ordinal, const Model& model, BackendOptions options);
+
+  const BackendInfo& info() const override { return info_; }
+  absl::Status Start(const Batch& batch) override;
+  absl::Status Finish(Batch& batch) override;
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateHostMemory(int64_t bytes) override;
+  absl::StatusOr<SharedDeviceMemory> AllocateSharedDeviceMemory(int64_t bytes) override;
+  absl::StatusOr<DeviceMemory> QueryMemory() const override;
+
+ private:
+  absl::Status InitializeSlot(Slot& slot, int layers);
+  absl::Status Compute(const Batch& batch, Slot& slot, int bucket, bool any_staged);
+  int64_t BytesOf(const RowSpan& span) const { return span.rows * hidden_ * SizeOf(span.dtype); }
+
+  int ordinal_ = 0;
+  int64_t hidden_ = 0;
+  BackendInfo info_;
+  Stream copy_in_;
+  Stream compute_;
+  Stream copy_out_;
+  std::unique_ptr<DeviceMlp> mlp_;
+  std::array<Slot, kSlots> slots_;
+  int64_t started_ = 0;
+  int64_t finished_ = 0;
+};
+
+absl::StatusOr<cudaDeviceProp> FindCard(int ordinal) {
+  int count = 0;
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    return absl::NotFoundError(absl::StrFormat("no GPU answers: %s", cudaGetErrorString(error)));
+  }
+  if (ordinal >= count) {
+    return absl::NotFoundError(
+        absl::StrFormat("there is no cuda:%d among %d GPUs", ordinal, count));
+  }
+  cudaDeviceProp card;
+  RETURN_IF_CUDA_ERROR(cudaGetDeviceProperties(&card, ordinal));
+  if (card.major < 8) {
+    return absl::NotFoundError(absl::StrFormat(
+        "%s has compute capability %d.%d, and bf16 needs 8.0", card.name, card.major, card.minor));
+  }
+  return card;
+}
+
+// Makes later work on `next` wait for what is on `first` now.
+absl::Status Follow(const Stream& first, const Event& event, const Stream& next) {
+  RETURN_IF_CUDA_ERROR(cudaEventRecord(event.get(), first.get()));
+  RETURN_IF_CUDA_ERROR(cudaStreamWaitEvent(next.get(), event.get(), 0));
+  return absl::OkStatus();
+}
+
+absl::Status CudaBackend::Initialize(int ordinal, const Model& model, BackendOptions options) {
+  ASSIGN_OR_RETURN(const cudaDeviceProp card, FindCard(ordinal));
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal));
+  ordinal_ = ordinal;
+  hidden_ = model.spec.hidden;
+  for (Stream* stream : {&copy_in_, &compute_, &copy_out_}) {
+    RETURN_IF_CUDA_ERROR(CreateInto(*stream, cudaStreamCreateWithFlags, cudaStreamNonBlocking));
+  }
+  if (options.max_batch_rows == 0) options.max_batch_rows = kDefaultBatchRows;
+  ASSIGN_OR_RETURN(mlp_, DeviceMlp::Create(model, options, ordinal, card, compute_.get()));
+  for (Slot& slot : slots_) RETURN_IF_ERROR(InitializeSlot(slot, std::ssize(model.layers)));
+  info_ = {.device = absl::StrFormat("cuda:%d", ordinal),
+           .description = card.name,
+           .weight_format = mlp_->fp8() ? "fp8" : "bf16",
+           .weight_bytes = DeviceWeightBytes(model, mlp_->fp8()),
+           .max_batch_rows = options.max_batch_rows,
+           .max_batches_in_flight = kSlots,
+           .min_rows_to_overlap = kMinRowsToStage,
+           .batch_invariant = mlp_->batch_invariant()};
+  return absl::OkStatus();
+}
+
+absl::Status CudaBackend::InitializeSlot(Slot& slot, int layers) {
+  const std::vector<int>& buckets = mlp_->buckets();
+  ASSIGN_OR_RETURN(slot.tasks, AllocatePinned<RowTask>(buckets.back()));
+  ASSIGN_OR_RETURN(slot.device_tasks, AllocateOnDevice<RowTask>(buckets.back()));
+  ASSIGN_OR_RETURN(slot.staging,
+                   AllocateOnDevice<std::byte>(buckets.back() * hidden_ * sizeof(float)));
+  for (Event* event : {&slot.copied_in, &slot.computed, &slot.done}) {
+    RETURN_IF_CUDA_ERROR(CreateInto(*event, cudaEventCreateWithFlags, cudaEventDisableTiming));
+  }
+  slot.graphs.resize(layers);
+  for (int layer = 0; layer < layers; ++layer) {
+    for (int bucket = 0; bucket < std::ssize(buckets) && buckets[bucket] <= kSmallBatchRows;
+         ++bucket) {
+      const auto enqueue = [&] {
+        return mlp_->Enqueue(layer, bucket, slot.tasks.get(), slot.tasks.get());
+      };
+      ASSIGN_OR_RETURN(slot.graphs[layer].emplace_back(), CaptureGraph(compute_.get(), enqueue));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CudaBackend::Start(const Batch& batch) {
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
+  Slot& slot = slots_[started_++ % kSlots];
+  const int64_t rows = batch.rows();
+  const std::vector<int>& buckets = mlp_->buckets();
+  const int bucket = std::lower_bound(buckets.begin(), buckets.end(), rows) - buckets.begin();
+  const auto is_staged = [&](const RowSpan& span) {
+    return !span.on_device && rows >= kMinRowsToStage;
+  };
+
+  RowTask* task = slot.tasks.get();
+  std::byte* staged = slot.staging.get();
+  for (RowSpan span : batch.spans) {
+    if (is_staged(span)) {
+      RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(staged, span.input, BytesOf(span),
+                                           cudaMemcpyHostToDevice, copy_in_.get()));
+      span.input = span.output = staged;
+      staged += RoundUp(BytesOf(span), sizeof(float));
+    }
+    task = WriteRowTasks(span, hidden_, task);
+  }
+  std::fill(task, slot.tasks.get() + buckets[bucket], RowTask{});
+
+  const bool any_staged = staged != slot.staging.get();
+  RETURN_IF_ERROR(Compute(batch, slot, bucket, any_staged));
+  if (!any_staged)
+    return ToStatus(cudaEventRecord(slot.done.get(), compute_.get()), "cudaEventRecord");
+
+  RETURN_IF_ERROR(Follow(compute_, slot.computed, copy_out_));
+  task = slot.tasks.get();
+  for (const RowSpan& span : batch.spans) {
+    if (is_staged(span)) {
+      RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(span.output, task->output, BytesOf(span),
+                                           cudaMemcpyDeviceToHost, copy_out_.get()));
+    }
+    task += span.rows;
+  }
+  RETURN_IF_CUDA_ERROR(cudaEventRecord(slot.done.get(), copy_out_.get()));
+  return absl::OkStatus();
+}
+
+// True if the batch is one array of bf16 MLP rows on the device, with room for its padding.
+bool IsDense(const Batch& batch, int padded_rows) {
+  const auto plain = [&](const RowSpan& span) {
+    return span.dtype == DType::kBf16 && span.scope == Scope::kMlp &&
+           (!span.on_device || span.rows == padded_rows);
+  };
+  return std::all_of(batch.spans.begin(), batch.spans.end(), plain);
+}
+
+absl::Status CudaBackend::Compute(const Batch& batch, Slot& slot, int bucket, bool any_staged) {
+  RowTask* tasks = slot.tasks.get();
+  const int padded_rows = mlp_->buckets()[bucket];
+  const bool small = padded_rows <= kSmallBatchRows;
+  const bool dense =
+      IsDense(batch, padded_rows) && mlp_->CanEnqueueDense(bucket, tasks->input, tasks->output);
+  const bool copy_tasks = !small && !dense;
+  if (copy_tasks) {
+    RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(slot.device_tasks.get(), tasks,
+                                         padded_rows * sizeof(RowTask), cudaMemcpyHostToDevice,
+                                         copy_in_.get()));
+  }
+  if (any_staged || copy_tasks) RETURN_IF_ERROR(Follow(copy_in_, slot.copied_in, compute_));
+
+  if (dense) return mlp_->EnqueueDense(batch.layer, bucket, tasks->input, tasks->output);
+  if (!small) return mlp_->Enqueue(batch.layer, bucket, slot.device_tasks.get(), tasks);
+  RETURN_IF_CUDA_ERROR(cudaGraphLaunch(slot.graphs[batch.layer][bucket].get(), compute_.get()));
+  return absl::OkStatus();
+}
+
+absl::Status CudaBackend::Finish(Batch& batch) {
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
+  const Slot& slot = slots_[finished_++ % kSlots];
+  RETURN_IF_CUDA_ERROR(cudaEventSynchronize(slot.done.get()));
+  ReportOverflows(slot.tasks.get(), batch);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> CudaBackend::AllocateHostMemory(int64_t bytes) {
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
+  ASSIGN_OR_RETURN(PinnedArray<std::byte> memory, AllocatePinned<std::byte>(bytes));
+  return std::shared_ptr<std::byte>(std::move(memory));
+}
+
+absl::StatusOr<SharedDeviceMemory> CudaBackend::AllocateSharedDeviceMemory(int64_t bytes) {
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
+  ASSIGN_OR_RETURN(DeviceArray<std::byte> memory,
+                   AllocateOnDevice<std::byte>(RoundUp(bytes, kIpcGranularity)));
+  cudaIpcMemHandle_t handle;
+  RETURN_IF_CUDA_ERROR(cudaIpcGetMemHandle(&handle, memory.get()));
+  char bus_id[32];
+  RETURN_IF_CUDA_ERROR(cudaDeviceGetPCIBusId(bus_id, sizeof(bus_id), ordinal_));
+  // Any thread may drop the last reference, and cudaFree would open a context on its default GPU.
+  const auto release = [ordinal = ordinal_](std::byte* address) {
+    cudaSetDevice(ordinal);
+    cudaFree(address);
+  };
+  return SharedDeviceMemory{{memory.release(), release}, {handle.reserved, sizeof(handle)}, bus_id};
+}
+
+absl::StatusOr<DeviceMemory> CudaBackend::QueryMemory() const {
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free_bytes, &total_bytes));
+  return DeviceMemory{static_cast<int64_t>(total_bytes - free_bytes),
+                      static_cast<int64_t>(total_bytes)};
+}
+
+}  // namespace
+}  // namespace glm_offload::cuda
+
+void GlmOffloadCreateCudaBackend(int ordinal, const glm_offload::Model& model,
+                                 const glm_offload::BackendOptions& options,
+                                 absl::StatusOr<std::unique_ptr<glm_offload::Backend>>& backend) {
+  auto created = std::make_unique<glm_offload::cuda::CudaBackend>();
+  if (absl::Status status = created->Initialize(ordinal, model, options); !status.ok()) {
+    backend = std::move(status);
+    return;
+  }
+  backend = std::move(created);
+}

@@ -1,0 +1,170 @@
+#include "backend/cuda/device_mlp.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "backend/cuda/kernels.h"
+#include "backend/cuda/tuner.h"
+#include "base/thread_pool.h"
+#include "model/synthetic.h"
+
+namespace glm_offload::cuda {
+namespace {
+
+// An odd number, so that each probe row meets every position in a tile.
+constexpr int kProbeRows = 3;
+// E4M3 keeps three bits of mantissa, which costs about 4e-2 through the activation.
+constexpr double kFp8ActivationErrorLimit = 0.1;
+
+// Past the sizes where time is flat, padding adds at most an eighth (a quarter below 512 tokens).
+std::vector<int> BucketsUpTo(int64_t max_rows) {
+  std::vector<int> buckets = {8};
+  while (buckets.back() < max_rows) {
+    const int last = buckets.back();
+    const int step = last < 32     ? last
+                     : last < 256  ? 32
+                     : last < 1024 ? 64
+                     : last < 2048 ? 128
+                                   : 256;
+    buckets.push_back(last + step);
+  }
+  return buckets;
+}
+
+bool IsHopper(const cudaDeviceProp& card) { return card.major == 9 && card.minor == 0; }
+
+void RoundToBf16(ExactRows& rows) {
+  for (std::vector<double>& row : rows) {
+    for (double& value : row) value = ToFloat(ToBf16(static_cast<float>(value)));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<DeviceMlp>> DeviceMlp::Create(const Model& model,
+                                                             const BackendOptions& options,
+                                                             int ordinal,
+                                                             const cudaDeviceProp& card,
+                                                             cudaStream_t stream) {
+  const bool fp8 = IsHopper(card) && CanStayFp8(model);
+  if (options.fp8_activations && !fp8) {
+    return absl::InvalidArgumentError("FP8 activations need an FP8 checkpoint and a Hopper GPU");
+  }
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free_bytes, &total_bytes));
+  if (const int64_t needed = DeviceWeightBytes(model, fp8); std::cmp_greater(needed, free_bytes)) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the weights of %d layers need %d MiB, but %s has %d MiB free of %d; serve fewer --layers",
+        model.layers.size(), CeilDiv(needed, kMiB), card.name, free_bytes / kMiB,
+        total_bytes / kMiB));
+  }
+
+  auto mlp = std::make_unique<DeviceMlp>();
+  mlp->stream_ = stream;
+  mlp->hidden_ = model.spec.hidden;
+  mlp->epsilon_ = model.spec.norm_epsilon;
+  mlp->swiglu_limit_ = model.spec.swiglu_limit;
+  mlp->buckets_ = BucketsUpTo(options.max_batch_rows);
+  ThreadPool pool(options.threads);
+  ASSIGN_OR_RETURN(mlp->layers_, UploadLayers(model, fp8, ordinal, pool));
+
+  const int64_t rows = mlp->buckets_.back();
+  const MatrixView& down = mlp->layers_[0].down.view;
+  ASSIGN_OR_RETURN(mlp->input_, AllocateOnDevice<Bf16>(rows * down.rows));
+  ASSIGN_OR_RETURN(mlp->activations_, AllocateOnDevice<Bf16>(rows * down.cols));
+  ASSIGN_OR_RETURN(mlp->output_, AllocateOnDevice<float>(rows * down.rows));
+  ASSIGN_OR_RETURN(mlp->cublas_, CublasLt::Create(mlp->layers_[0].gate_up.view, rows));
+  RETURN_IF_ERROR(mlp->Tune(model, options, card, pool));
+  return mlp;
+}
+
+Product DeviceMlp::MakeProduct(int layer, int tokens, Epilogue epilogue) const {
+  const DeviceLayer& weights = layers_[layer];
+  if (epilogue == Epilogue::kSwiGlu) {
+    return {weights.gate_up.view, input_.get(), activations_.get(), tokens, epilogue,
+            swiglu_limit_};
+  }
+  return {weights.down.view, activations_.get(), output_.get(), tokens, epilogue};
+}
+
+absl::Status DeviceMlp::Tune(const Model& model, const BackendOptions& options,
+                             const cudaDeviceProp& card, ThreadPool& pool) {
+  const auto tune = [&](Tuner& tuner, Epilogue epilogue, int bucket) -> absl::StatusOr<Gemm> {
+    const Product product = MakeProduct(0, buckets_[bucket], epilogue);
+    const bool fp8_input = options.fp8_activations && product.tokens > kSmallBatchRows;
+    std::vector<Gemm> candidates;
+    if (IsHopper(card) && !fp8_input) {
+      candidates = HopperCandidates(product, card.multiProcessorCount);
+    }
+    if (!fp8() || fp8_input) {
+      ASSIGN_OR_RETURN(const std::vector<Gemm> library,
+                       cublas_->Candidates(product, !options.batch_invariant));
+      candidates.insert(candidates.end(), library.begin(), library.end());
+    }
+    return tuner.Choose(
+        product, std::move(candidates),
+        {fp8_input ? kFp8ActivationErrorLimit : kRowErrorLimit, options.batch_invariant});
+  };
+
+  ExactRows inputs;
+  for (int row = 0; row < kProbeRows; ++row) {
+    const std::vector<float> values = SyntheticActivations(hidden_, /*seed=*/row);
+    inputs.emplace_back(values.begin(), values.end());
+  }
+  RoundToBf16(inputs);
+  const LayerWeights& layer = model.layers[0];
+  ASSIGN_OR_RETURN(ExactRows activations, ReferenceSwiGlu(model.spec, layer, inputs, pool));
+  ASSIGN_OR_RETURN(Tuner first, Tuner::Create(MakeProduct(0, buckets_.back(), Epilogue::kSwiGlu),
+                                              inputs, activations, stream_));
+  for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
+    ASSIGN_OR_RETURN(gate_up_.emplace_back(), tune(first, Epilogue::kSwiGlu, bucket));
+  }
+
+  RoundToBf16(activations);
+  ASSIGN_OR_RETURN(const ExactRows outputs, ReferenceMultiply(*layer.down, activations, pool));
+  ASSIGN_OR_RETURN(Tuner second, Tuner::Create(MakeProduct(0, buckets_.back(), Epilogue::kF32),
+                                               activations, outputs, stream_));
+  down_to_bf16_.resize(buckets_.size());
+  for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
+    ASSIGN_OR_RETURN(down_.emplace_back(), tune(second, Epilogue::kF32, bucket));
+    if (buckets_[bucket] <= kSmallBatchRows) continue;
+    ASSIGN_OR_RETURN(down_to_bf16_[bucket], tune(second, Epilogue::kBf16, bucket));
+  }
+  batch_invariant_ = first.batch_invariant() && second.batch_invariant();
+  return absl::OkStatus();
+}
+
+absl::Status DeviceMlp::Enqueue(int layer, int bucket, const RowTask* tasks,
+                                RowTask* results) const {
+  const DeviceLayer& weights = layers_[layer];
+  const int tokens = buckets_[bucket];
+  const BatchRows rows{tasks,
+                       results,
+                       tokens,
+                       weights.down.view.rows,
+                       {hidden_, epsilon_, weights.input_norm.get(), weights.output_norm.get()}};
+  RETURN_IF_CUDA_ERROR(LaunchPrepareRows(rows, input_.get(), stream_));
+  RETURN_IF_ERROR(gate_up_[bucket].run(MakeProduct(layer, tokens, Epilogue::kSwiGlu), stream_));
+  RETURN_IF_ERROR(down_[bucket].run(MakeProduct(layer, tokens, Epilogue::kF32), stream_));
+  RETURN_IF_CUDA_ERROR(LaunchFinishRows(rows, output_.get(), stream_));
+  return absl::OkStatus();
+}
+
+bool DeviceMlp::CanEnqueueDense(int bucket, const void* input, const void* output) const {
+  // cuBLASLt's suggestions assume this alignment.
+  const auto aligned = [](const void* at) { return reinterpret_cast<uintptr_t>(at) % 256 == 0; };
+  return down_to_bf16_[bucket].run && hidden_ % kColumnBlock == 0 && aligned(input) &&
+         aligned(output);
+}
+
+absl::Status DeviceMlp::EnqueueDense(int layer, int bucket, const void* input, void* output) const {
+  Product gate_up = MakeProduct(layer, buckets_[bucket], Epilogue::kSwiGlu);
+  gate_up.input = static_cast<const Bf16*>(input);
+  Product down = MakeProduct(layer, buckets_[bucket], Epilogue::kBf16);
+  down.output = output;
+  RETURN_IF_ERROR(gate_up_[bucket].run(gate_up, stream_));
+  return down_to_bf16_[bucket].run(down, stream_);
+}
+
+}  // namespace glm_offload::cuda

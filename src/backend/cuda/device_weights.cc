@@ -1,0 +1,107 @@
+#include "backend/cuda/device_weights.h"
+
+#include <algorithm>
+
+#include "base/thread_pool.h"
+
+namespace glm_offload::cuda {
+namespace {
+
+using Sources = std::vector<const WeightMatrix*>;
+
+// Writes `count` rows of `source` to `out` as they lie on the device.
+absl::Status StageBf16Rows(const WeightMatrix& source, int64_t first, int64_t count,
+                           const MatrixView& view, std::byte* out) {
+  std::vector<Bf16> rows(count * source.cols());
+  RETURN_IF_ERROR(source.ReadRows(first, absl::MakeSpan(rows)));
+  for (int64_t row = 0; row < count; ++row) {
+    std::copy_n(&rows[row * source.cols()], source.cols(),
+                reinterpret_cast<Bf16*>(out) + row * view.cols);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StageFp8Rows(const WeightMatrix& source, int64_t first, int64_t count,
+                          const MatrixView& view, std::byte* out, float* scales) {
+  std::vector<uint8_t> codes(view.cols);
+  for (int64_t row = 0; row < count; ++row, out += view.cols) {
+    RETURN_IF_ERROR(source.fp8()->ReadCodes(first + row, {codes.data(), size_t(source.cols())}));
+    for (int col = 0; col < view.cols; col += 16) {
+      GLM_UNROLL
+      for (int i = 0; i < 16; ++i) out[col + i] = std::byte{codes[col + Fp8ColumnAt(i)]};
+    }
+    for (int col = 0; col < view.cols; col += kColumnBlock) {
+      scales[col / kColumnBlock * view.rows + row] = source.fp8()->Scale(first + row, col);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Uploads one matrix, or two with their rows interleaved.
+absl::StatusOr<DeviceMatrix> Upload(const Sources& sources, bool fp8, int ordinal,
+                                    ThreadPool& pool) {
+  DeviceMatrix matrix;
+  MatrixView& view = matrix.view;
+  view.rows = RoundUp(sources[0]->rows(), kColumnBlock) * std::ssize(sources);
+  view.cols = RoundUp(sources[0]->cols(), kColumnBlock);
+  const int64_t row_bytes = view.cols * (fp8 ? 1 : sizeof(Bf16));
+  ASSIGN_OR_RETURN(matrix.values, AllocateOnDevice<std::byte>(view.rows * row_bytes));
+  view.values = matrix.values.get();
+  std::vector<float> scales(fp8 ? view.cols / kColumnBlock * view.rows : 0);
+
+  constexpr int64_t kRowsPerCopy = 64;
+  RETURN_IF_ERROR(pool.TryForEach(view.rows / kRowsPerCopy, [&](int64_t copy, int) {
+    std::vector<std::byte> staged(kRowsPerCopy * row_bytes);
+    for (int64_t offset = 0; offset < kRowsPerCopy; offset += kInterleave) {
+      const int64_t row = copy * kRowsPerCopy + offset;
+      const WeightMatrix& source = *sources[row / kInterleave % sources.size()];
+      const int64_t first = row / kInterleave / std::ssize(sources) * kInterleave;
+      const int64_t count = std::min<int64_t>(kInterleave, source.rows() - first);
+      if (count <= 0) continue;
+      std::byte* out = &staged[offset * row_bytes];
+      RETURN_IF_ERROR(fp8 ? StageFp8Rows(source, first, count, view, out, &scales[row])
+                          : StageBf16Rows(source, first, count, view, out));
+    }
+    RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal));
+    return CopyToDevice(matrix.values.get() + copy * staged.size(), staged.data(), staged.size());
+  }));
+
+  ASSIGN_OR_RETURN(matrix.scales, UploadArray(scales));
+  view.scales = matrix.scales.get();
+  return matrix;
+}
+
+}  // namespace
+
+bool CanStayFp8(const Model& model) {
+  for (const LayerWeights& layer : model.layers) {
+    for (const WeightMatrix* matrix : {layer.gate.get(), layer.up.get(), layer.down.get()}) {
+      if (matrix->fp8() == nullptr) return false;
+      const int64_t width = matrix->fp8()->cols_per_scale();
+      if (width < matrix->cols() && width % kColumnBlock != 0) return false;
+    }
+  }
+  return true;
+}
+
+int64_t DeviceWeightBytes(const Model& model, bool fp8) {
+  const int64_t weights = 3 * RoundUp(model.spec.hidden, kColumnBlock) *
+                          RoundUp(model.spec.intermediate, kColumnBlock) * std::ssize(model.layers);
+  return fp8 ? weights + weights / kColumnBlock * sizeof(float) : weights * sizeof(Bf16);
+}
+
+absl::StatusOr<std::vector<DeviceLayer>> UploadLayers(const Model& model, bool fp8, int ordinal,
+                                                      ThreadPool& pool) {
+  std::vector<DeviceLayer> layers;
+  for (const LayerWeights& source : model.layers) {
+    DeviceLayer& layer = layers.emplace_back();
+    ASSIGN_OR_RETURN(layer.gate_up,
+                     Upload({source.gate.get(), source.up.get()}, fp8, ordinal, pool));
+    ASSIGN_OR_RETURN(layer.down, Upload({source.down.get()}, fp8, ordinal, pool));
+    ASSIGN_OR_RETURN(layer.input_norm, UploadArray(source.input_norm));
+    ASSIGN_OR_RETURN(layer.output_norm, UploadArray(source.output_norm));
+  }
+  return layers;
+}
+
+}  // namespace glm_offload::cuda

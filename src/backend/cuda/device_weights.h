@@ -1,0 +1,33 @@
+// A model's weights, resident on the current GPU in the layout of layout.h.
+#pragma once
+
+#include <vector>
+
+#include "backend/cuda/layout.h"
+#include "backend/cuda/resources.h"
+#include "model/model.h"
+
+namespace glm_offload::cuda {
+
+struct DeviceMatrix {
+  DeviceArray<std::byte> values;
+  DeviceArray<float> scales;
+  MatrixView view;
+};
+
+struct DeviceLayer {
+  DeviceMatrix gate_up;
+  DeviceMatrix down;
+  DeviceArray<float> input_norm;
+  DeviceArray<float> output_norm;
+};
+
+// True if every matrix is FP8 with scales that the device layout can express.
+bool CanStayFp8(const Model& model);
+
+int64_t DeviceWeightBytes(const Model& model, bool fp8);
+
+absl::StatusOr<std::vector<DeviceLayer>> UploadLayers(const Model& model, bool fp8, int ordinal,
+                                                      ThreadPool& pool);
+
+}  // namespace glm_offload::cuda

@@ -1,0 +1,48 @@
+// The ways to compute one product, between which the tuner chooses.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "backend/cuda/layout.h"
+#include "backend/cuda/resources.h"
+
+namespace glm_offload::cuda {
+
+// Runs products of one shape and epilogue, without allocating. For one thread and stream at a time.
+struct Gemm {
+  std::string name;
+  std::function<absl::Status(const Product&, cudaStream_t)> run;
+};
+
+// Our own kernel, with the tiles that are plausible for `product`.
+std::vector<Gemm> HopperCandidates(const Product& product, int multiprocessors);
+
+// cuBLASLt and the scratch memory that its products share. It must outlive its candidates.
+class CublasLt {
+ public:
+  // Sized for products up to `max_tokens` with weights like `gate_up`.
+  static absl::StatusOr<std::unique_ptr<CublasLt>> Create(const MatrixView& gate_up,
+                                                          int max_tokens);
+
+  // The library's suggestions, best first. For FP8 weights they round the input to FP8 too.
+  // Splitting a sum among thread blocks makes its bits depend on the split.
+  absl::StatusOr<std::vector<Gemm>> Candidates(const Product& product, bool allow_split_sums) const;
+
+ private:
+  struct Descriptors;
+
+  static absl::StatusOr<std::shared_ptr<Descriptors>> Describe(const Product& product);
+  absl::Status PointAtScales(const Descriptors& descriptors, const MatrixView& weights) const;
+  absl::Status Run(const Descriptors& descriptors, const cublasLtMatmulAlgo_t& algorithm,
+                   const Product& product, cudaStream_t stream) const;
+
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  DeviceArray<std::byte> workspace_;
+  DeviceArray<Bf16> gate_up_;  // cuBLASLt has no SwiGLU epilogue.
+  DeviceArray<uint8_t> input_codes_;
+  DeviceArray<float> input_scales_;
+};
+
+}  // namespace glm_offload::cuda

@@ -1,0 +1,57 @@
+// Launchers of our own kernels. They are the only device code, so tests without a GPU replace them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backend/cuda/layout.h"
+
+namespace glm_offload::cuda {
+
+// The rows of a batch around the MLP, whose input and output have `stride` elements a row.
+struct BatchRows {
+  const RowTask* tasks = nullptr;
+  RowTask* results = nullptr;  // Receives overflowed_f16.
+  int count = 0;
+  int stride = 0;
+  RowConstants constants;
+};
+
+cudaError_t LaunchPrepareRows(const BatchRows& rows, Bf16* mlp_input, cudaStream_t stream);
+cudaError_t LaunchFinishRows(const BatchRows& rows, const float* mlp_output, cudaStream_t stream);
+
+// `count` activations from twice as many interleaved gate and up values.
+cudaError_t LaunchSwiGlu(const Bf16* gate_up, Bf16* activations, int64_t count, float limit,
+                         cudaStream_t stream);
+
+// Converts input [tokens, cols] to the layout of an FP8 MatrixView.
+cudaError_t LaunchQuantize(const Bf16* input, int tokens, int cols, uint8_t* codes, float* scales,
+                           cudaStream_t stream);
+
+// How the Hopper kernel divides a product among thread blocks.
+struct HopperTile {
+  int warpgroups = 1;  // Each takes kRowsPerWarpgroup rows of weights.
+  int tokens = 8;      // One of kHopperTileTokens.
+  int cluster = 1;     // Blocks that share one load of the input.
+  int stages = 2;      // Tiles buffered in shared memory.
+  int blocks = 1;
+};
+
+inline constexpr int kRowsPerWarpgroup = 64;
+inline constexpr int kHopperTileTokens[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
+inline constexpr int kHopperMaxStages = 32;
+inline constexpr int kHopperSharedBytes = 225 * 1024;
+
+// Wide tiles need so many registers that only two warpgroups fit.
+GLM_HOST_DEVICE constexpr int HopperMaxWarpgroups(int tile_tokens) {
+  return tile_tokens > 128 ? 2 : 3;
+}
+
+// A stage holds 128 bytes of each weight row, the input columns that they meet, and their scales.
+GLM_HOST_DEVICE constexpr int HopperStageBytes(int warpgroups, int tile_tokens, bool fp8) {
+  return (warpgroups * kRowsPerWarpgroup + tile_tokens * (fp8 ? 2 : 1)) * 128 + (fp8 ? 1024 : 0);
+}
+
+// Needs compute capability 9.0. FP8 weights give the same bits as their bf16 decoding.
+cudaError_t LaunchHopperGemm(const Product& product, const HopperTile& tile, cudaStream_t stream);
+
+}  // namespace glm_offload::cuda

@@ -1,0 +1,9 @@
+// The entry point of the CUDA module.
+#pragma once
+
+#include "backend/backend.h"
+#include "model/model.h"
+
+extern "C" void GlmOffloadCreateCudaBackend(
+    int ordinal, const glm_offload::Model& model, const glm_offload::BackendOptions& options,
+    absl::StatusOr<std::unique_ptr<glm_offload::Backend>>& backend);

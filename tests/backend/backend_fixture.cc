@@ -1,0 +1,108 @@
+#include "tests/backend/backend_fixture.h"
+
+#include <algorithm>
+
+#include "base/cpu_limit.h"
+#include "base/status_macros.h"
+#include "base/thread_pool.h"
+#include "model/reference.h"
+#include "tensor/convert.h"
+
+namespace glm_offload {
+
+SyntheticPreset SmallPreset(int64_t hidden, int64_t intermediate, SyntheticFormat format) {
+  return {{.name = "small",
+           .synthetic = true,
+           .hidden = hidden,
+           .intermediate = intermediate,
+           .num_layers = 4,
+           .dense_layers = {0, 1},
+           .norm_epsilon = 1e-5F},
+          format};
+}
+
+Call RandomCall(const ModelSpec& spec, int64_t rows, uint32_t seed, DType dtype, Scope scope) {
+  Call call{SyntheticActivations(rows * spec.hidden, seed), dtype, scope};
+  std::vector<std::byte> narrow(call.values.size() * SizeOf(dtype));
+  ConvertFromFloat(call.values, dtype, narrow.data());
+  ConvertToFloat(dtype, narrow.data(), absl::MakeSpan(call.values));
+  return call;
+}
+
+absl::StatusOr<std::vector<Answer>> RunCalls(Backend& backend, const ModelSpec& spec, int layer,
+                                             const std::vector<Call>& calls) {
+  std::vector<int64_t> offsets = {0};
+  for (const Call& call : calls) {
+    offsets.push_back(RoundUp(offsets.back() + call.values.size() * SizeOf(call.dtype), 4));
+  }
+  ASSIGN_OR_RETURN(const auto memory, backend.AllocateHostMemory(offsets.back()));
+
+  std::vector<Batch> batches;
+  std::vector<size_t> owners;
+  int64_t room = 0;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Call& call = calls[i];
+    std::byte* data = memory.get() + offsets[i];
+    ConvertFromFloat(call.values, call.dtype, data);
+    for (int64_t left = std::ssize(call.values) / spec.hidden; left > 0;) {
+      if (room == 0) {
+        batches.push_back({layer});
+        room = backend.info().max_batch_rows;
+      }
+      const int64_t rows = std::min(left, room);
+      batches.back().spans.push_back({data, data, rows, call.dtype, call.scope});
+      owners.push_back(i);
+      data += rows * spec.hidden * SizeOf(call.dtype);
+      left -= rows;
+      room -= rows;
+    }
+  }
+
+  std::vector<Answer> answers(calls.size());
+  auto owner = owners.begin();
+  size_t started = 0;
+  for (size_t finished = 0; finished < batches.size(); ++finished) {
+    while (started < std::min(batches.size(), finished + backend.info().max_batches_in_flight)) {
+      RETURN_IF_ERROR(backend.Start(batches[started++]));
+    }
+    RETURN_IF_ERROR(backend.Finish(batches[finished]));
+    for (const RowSpan& span : batches[finished].spans) {
+      Answer& answer = answers[*owner++];
+      answer.overflowed_f16 |= span.overflowed_f16;
+      answer.bytes.insert(answer.bytes.end(), span.output,
+                          span.output + span.rows * spec.hidden * SizeOf(span.dtype));
+    }
+  }
+  for (size_t i = 0; i < calls.size(); ++i) {
+    answers[i].values.resize(calls[i].values.size());
+    ConvertToFloat(calls[i].dtype, answers[i].bytes.data(), absl::MakeSpan(answers[i].values));
+  }
+  return answers;
+}
+
+absl::StatusOr<double> WorstError(const Model& model, int layer, const std::vector<Call>& calls,
+                                  const std::vector<Answer>& answers) {
+  const int64_t hidden = model.spec.hidden;
+  std::vector<ReferenceRow> expected;
+  std::vector<absl::Span<const float>> actual;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const int64_t rows = std::ssize(calls[i].values) / hidden;
+    const int64_t samples = std::min<int64_t>(rows, 8);
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      const int64_t at = sample * (rows - 1) / std::max<int64_t>(samples - 1, 1) * hidden;
+      const float* input = &calls[i].values[at];
+      expected.push_back({calls[i].scope, {input, input + hidden}});
+      actual.emplace_back(&answers[i].values[at], hidden);
+    }
+  }
+  ThreadPool pool(AvailableCpus());
+  RETURN_IF_ERROR(
+      ReferenceForward(model.spec, model.layers[layer], absl::MakeSpan(expected), pool));
+  double worst = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    worst = std::max(worst, RelativeError(actual[i], expected[i].values));
+  }
+  return worst;
+}
+
+}  // namespace glm_offload

@@ -1,0 +1,259 @@
+// What every backend must do. GLM_OFFLOAD_REQUIRE_GPU=1 turns the skips for a missing GPU into
+// failures.
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <functional>
+#include <limits>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/create_backend.h"
+#include "backend/self_check.h"
+#include "base/cpu_limit.h"
+#include "base/thread_pool.h"
+#include "tests/backend/backend_fixture.h"
+#include "tests/status_matchers.h"
+
+#ifdef GLM_OFFLOAD_CUDA
+#include "backend/cuda/module.h"
+#include "tests/backend/cuda_stand_in.h"
+#endif
+
+namespace glm_offload {
+namespace {
+
+using Created = absl::StatusOr<std::unique_ptr<Backend>>;
+
+// transformers in bf16 errs by about 4e-3 on a row of thousands; short rows scatter more.
+constexpr double kTrueSizeError = 4e-3;
+constexpr double kSmallSizeError = 7e-3;
+constexpr DType kDTypes[] = {DType::kBf16, DType::kF16, DType::kF32};
+constexpr Scope kScopes[] = {Scope::kMlp, Scope::kBlock};
+
+struct Subject {
+  std::string name;
+  std::function<Created(const Model&, const BackendOptions&)> create;
+};
+
+Subject OnDevice(const std::string& device) {
+  return {device, [device](const Model& model, const BackendOptions& options) {
+            return CreateBackend(device, model, options);
+          }};
+}
+
+std::vector<Subject> AllSubjects() {
+  std::vector<Subject> subjects = {OnDevice("cuda")};
+  std::vector<std::string> seen;
+  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+    hwy::SetSupportedTargetsForTest(targets);
+    for (const cpu::Kernel& kernel : cpu::AvailableKernels()) {
+      std::string name = "cpu_" + kernel.name;
+      std::replace(name.begin(), name.end(), '-', '_');
+      if (std::find(seen.begin(), seen.end(), name) != seen.end()) continue;
+      seen.push_back(name);
+      subjects.push_back({name, [kernel](const Model& model, const BackendOptions& options) {
+                            return CreateCpuBackend(model, options, kernel);
+                          }});
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+#ifdef GLM_OFFLOAD_CUDA
+  for (const int major : {8, 9}) {
+    subjects.push_back({major == 8 ? "stand_in_ampere" : "stand_in_hopper",
+                        [major](const Model& model, const BackendOptions& options) {
+                          stand_in::switches = {.major = major};
+                          Created backend;
+                          GlmOffloadCreateCudaBackend(0, model, options, backend);
+                          return backend;
+                        }});
+  }
+#endif
+  return subjects;
+}
+
+class BackendTest : public testing::Test {
+ protected:
+  void Open(const Subject& subject, const SyntheticPreset& preset, const std::vector<int>& layers,
+            int64_t max_batch_rows) {
+    model_ = MakeSyntheticModel(preset, layers);
+    Created created = subject.create(model_, {max_batch_rows, AvailableCpus()});
+    if (absl::IsNotFound(created.status()) && std::getenv("GLM_OFFLOAD_REQUIRE_GPU") == nullptr) {
+      GTEST_SKIP() << created.status().message();
+    }
+    ASSERT_OK_AND_ASSIGN(backend_, std::move(created));
+  }
+
+  std::vector<Answer> Run(const std::vector<Call>& calls, int layer = 0) {
+    auto answers = RunCalls(*backend_, model_.spec, layer, calls);
+    EXPECT_OK(answers);
+    return answers.value_or(std::vector<Answer>(calls.size()));
+  }
+
+  // Runs each call on its own.
+  void ExpectMatchesReference(const std::vector<Call>& calls, double limit, int layer = 0) {
+    std::vector<Answer> answers;
+    answers.reserve(calls.size());
+    for (const Call& call : calls) answers.push_back(Run({call}, layer)[0]);
+    ASSERT_FALSE(HasFailure());
+    ASSERT_OK_AND_ASSIGN(const double error, WorstError(model_, layer, calls, answers));
+    EXPECT_LE(error, limit);
+  }
+
+  std::vector<Call> EveryDTypeAndScope(int64_t rows) {
+    std::vector<Call> calls;
+    for (const DType dtype : kDTypes) {
+      for (const Scope scope : kScopes) {
+        calls.push_back(RandomCall(model_.spec, rows, ++seed_, dtype, scope));
+      }
+    }
+    return calls;
+  }
+
+  // Takes ever longer runs of one call's rows, which visits every bucket, and then the last row.
+  void ExpectSameBitsAtEverySize(Scope scope, int64_t step) {
+    const int64_t hidden = model_.spec.hidden;
+    const int64_t most = backend_->info().max_batch_rows;
+    const Call whole = RandomCall(model_.spec, most, ++seed_, DType::kBf16, scope);
+    const std::vector<std::byte> expected = Run({whole})[0].bytes;
+    ASSERT_FALSE(HasFailure());
+    for (int64_t rows = 1; rows < most; rows += std::min(rows, step)) {
+      const Call tail{
+          {whole.values.end() - rows * hidden, whole.values.end()}, DType::kBf16, scope};
+      const std::vector<std::byte> actual = Run({tail})[0].bytes;
+      ASSERT_TRUE(std::equal(actual.rbegin(), actual.rend(), expected.rbegin())) << rows << " rows";
+    }
+    EXPECT_TRUE(backend_->info().batch_invariant);
+  }
+
+  Model model_;
+  std::unique_ptr<Backend> backend_;
+  uint32_t seed_ = 100;
+};
+
+#define OPEN_OR_RETURN(...) \
+  Open(__VA_ARGS__);        \
+  if (backend_ == nullptr) return
+
+class Conformance : public BackendTest, public testing::WithParamInterface<Subject> {};
+
+// Past the largest size that the CUDA backend runs as a graph.
+constexpr int64_t kBatchRows = 300;
+
+TEST_P(Conformance, MatchesFp64ForEveryDTypeScopeAndLayer) {
+  OPEN_OR_RETURN(GetParam(), SmallPreset(128, 256), {0, 1}, kBatchRows);
+  for (const int64_t rows : {1, 7, 70, 1000}) {
+    ExpectMatchesReference(EveryDTypeAndScope(rows), kSmallSizeError, /*layer=*/rows % 2);
+  }
+}
+
+TEST_P(Conformance, HandlesSizesThatDivideByNothing) {
+  OPEN_OR_RETURN(GetParam(), SmallPreset(131, 263), {0}, kBatchRows);
+  for (const int64_t rows : {1, 13, 307}) {
+    ExpectMatchesReference(EveryDTypeAndScope(rows), kSmallSizeError);
+  }
+}
+
+TEST_P(Conformance, ClampsAndNormsTheOutputWhereTheModelDoes) {
+  SyntheticPreset preset = SmallPreset(136, 120);
+  preset.spec.swiglu_limit = 0.75;
+  preset.spec.has_output_norm = true;
+  OPEN_OR_RETURN(GetParam(), preset, {0}, kBatchRows);
+  for (const int64_t rows : {5, 290}) {
+    ExpectMatchesReference(EveryDTypeAndScope(rows), kSmallSizeError);
+  }
+}
+
+TEST_P(Conformance, ComputesFp8Weights) {
+  for (const auto format : {SyntheticFormat::kBlockFp8, SyntheticFormat::kChannelFp8}) {
+    OPEN_OR_RETURN(GetParam(), SmallPreset(131, 200, format), {0}, kBatchRows);
+    for (const int64_t rows : {3, 290}) {
+      ExpectMatchesReference(EveryDTypeAndScope(rows), kSmallSizeError);
+    }
+  }
+}
+
+TEST_P(Conformance, GivesARowTheSameBitsAtEveryBatchSize) {
+  OPEN_OR_RETURN(GetParam(), SmallPreset(128, 256), {0}, kBatchRows);
+  for (const Scope scope : kScopes) ExpectSameBitsAtEverySize(scope, /*step=*/13);
+}
+
+TEST_P(Conformance, KeepsNanAndInfinityInTheirRows) {
+  OPEN_OR_RETURN(GetParam(), SmallPreset(131, 97), {0}, kBatchRows);
+  for (const int64_t rows : {1, 9, 60}) {
+    const std::vector<Call> clean = EveryDTypeAndScope(rows);
+    std::vector<Call> mixed;
+    for (const Call& call : clean) {
+      Call poisoned = call;
+      for (int64_t row = 0; row < rows; ++row) {
+        poisoned.values[row * 131 + 130] = row % 2 == 0 ? NAN : INFINITY;
+      }
+      mixed.insert(mixed.end(), {poisoned, call});
+    }
+    const std::vector<Answer> together = Run(mixed);
+    for (size_t i = 0; i < clean.size(); ++i) {
+      EXPECT_TRUE(std::isnan(together[2 * i].values.at(0)));
+      EXPECT_FALSE(together[2 * i].overflowed_f16);
+      EXPECT_TRUE(together[2 * i + 1].bytes == Run({clean[i]})[0].bytes) << "call " << i;
+    }
+  }
+}
+
+TEST_P(Conformance, FlagsOnlyTheCallThatOverflowsFp16) {
+  OPEN_OR_RETURN(GetParam(), SmallPreset(128, 128), {0}, kBatchRows);
+  for (const int64_t rows : {1, 95}) {
+    const Call ordinary = RandomCall(model_.spec, rows, 1, DType::kF16);
+    Call large = ordinary;
+    for (int i = 0; i < 128; ++i) large.values[large.values.size() - 1 - i] *= 1024;
+    const std::vector<Answer> answers = Run({ordinary, large, {large.values, DType::kF32}});
+    EXPECT_FALSE(answers[0].overflowed_f16);
+    EXPECT_TRUE(answers[1].overflowed_f16);
+    EXPECT_FALSE(answers[2].overflowed_f16);
+    // No intermediate is fp16, so the same values are fine in a wider type.
+    ExpectMatchesReference({{large.values, DType::kF32}}, kSmallSizeError);
+    EXPECT_FALSE(Run({ordinary, ordinary})[1].overflowed_f16);
+  }
+}
+
+TEST_P(Conformance, PassesTheSelfCheckOnlyWithItsOwnWeights) {
+  OPEN_OR_RETURN(GetParam(), SmallPreset(96, 80), {0, 1}, 8);
+  ThreadPool pool(1);
+  EXPECT_OK(SelfCheck(model_, *backend_, pool));
+  std::swap(model_.layers[1].gate, model_.layers[1].up);
+  EXPECT_THAT(
+      SelfCheck(model_, *backend_, pool),
+      FailsWith(absl::StatusCode::kInternal, "disagrees with the fp64 reference on layer 1"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, Conformance, testing::ValuesIn(AllSubjects()),
+                         [](const auto& info) { return info.param.name; });
+
+// The CPU runs true sizes through the server, in the end-to-end tests.
+class TrueSizeOnGpu : public BackendTest, public testing::WithParamInterface<std::string> {};
+
+TEST_P(TrueSizeOnGpu, MatchesFp64AndIsBatchInvariant) {
+  const bool variant = GetParam() == "glm-5";
+  ASSERT_OK_AND_ASSIGN(SyntheticPreset preset, FindSyntheticPreset(kSyntheticPrefix + GetParam()));
+  if (variant) {
+    preset.spec.swiglu_limit = 2;
+    preset.spec.has_output_norm = true;
+  }
+  OPEN_OR_RETURN(OnDevice("cuda"), preset, {0}, 0);
+  std::vector<Call> calls = EveryDTypeAndScope(1);
+  for (const Call& call : EveryDTypeAndScope(410)) calls.push_back(call);
+  calls.push_back(RandomCall(model_.spec, 8192, 1));
+  ExpectMatchesReference(calls, kTrueSizeError);
+  ExpectSameBitsAtEverySize(variant ? Scope::kBlock : Scope::kMlp, /*step=*/61);
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, TrueSizeOnGpu,
+                         testing::Values("glm-4.5", "glm-4.5-air", "glm-5", "glm-4.5-air-fp8",
+                                         "glm-5-fp8"),
+                         [](const auto& info) {
+                           std::string name = info.param;
+                           std::replace_if(name.begin(), name.end(), ::ispunct, '_');
+                           return name;
+                         });
+
+}  // namespace
+}  // namespace glm_offload

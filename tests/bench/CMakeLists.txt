@@ -1,0 +1,8 @@
+add_executable(backend_bench backend_bench.cc)
+target_link_libraries(backend_bench PRIVATE glm_backend_fixture absl::flags_parse spdlog::spdlog)
+set_target_properties(backend_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+if(GLM_OFFLOAD_CUDA)
+  target_compile_definitions(backend_bench PRIVATE GLM_OFFLOAD_CUDA)
+  target_link_libraries(backend_bench PRIVATE CUDA::cudart_static)
+  add_dependencies(backend_bench glm_offload_cuda)
+endif()

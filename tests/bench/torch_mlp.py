@@ -1,0 +1,48 @@
+"""The MLP in PyTorch, in the forms that its users would choose."""
+
+from collections.abc import Callable
+
+import torch
+from timing import LAYERS
+from torch.nn.functional import linear, silu
+
+
+def merged_mlp(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    gate, up = linear(x, gate_up).chunk(2, dim=-1)
+    return linear(silu(gate) * up, down)
+
+
+compiled_mlp = torch.compile(merged_mlp)
+
+
+class TorchLayers:
+    def __init__(
+        self, hidden: int, intermediate: int, device: str, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        def matrices(rows: int, cols: int) -> list[torch.Tensor]:
+            return [
+                (torch.randn(rows, cols, device=device) * cols**-0.5).to(dtype)
+                for _ in range(LAYERS)
+            ]
+
+        self.gate_up = matrices(2 * intermediate, hidden)
+        self.down = matrices(hidden, intermediate)
+
+    def eager(self, layer: int, x: torch.Tensor) -> torch.Tensor:
+        """As transformers computes it."""
+        gate, up = self.gate_up[layer].chunk(2)
+        return linear(silu(linear(x, gate)) * linear(x, up), self.down[layer])
+
+    def merged(self, layer: int, x: torch.Tensor) -> torch.Tensor:
+        return merged_mlp(x, self.gate_up[layer], self.down[layer])
+
+    def compiled_graphs(self, x: torch.Tensor) -> Callable[[int], None]:
+        """Replays on fixed buffers, which spares the input copy that "reduce-overhead" makes."""
+        if len(x) > 1:
+            torch._dynamo.mark_dynamic(x, 0)
+        graphs = [torch.cuda.CUDAGraph() for _ in range(LAYERS)]
+        for graph, gate_up, down in zip(graphs, self.gate_up, self.down, strict=True):
+            compiled_mlp(x, gate_up, down)
+            with torch.cuda.graph(graph):
+                compiled_mlp(x, gate_up, down)
+        return lambda layer: graphs[layer].replay()
