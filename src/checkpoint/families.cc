@@ -6,7 +6,8 @@ namespace glm_offload {
 // Llama's tensor names and compute other functions.
 const std::vector<Family>& Families() {
   static const std::vector<std::string> kMultimodal = {
-      "model.language_model.layers.", "language_model.layers.", "model.layers.", "layers."};
+      "model.language_model.layers.", "language_model.layers.", "language_model.model.layers.",
+      "model.layers.", "layers."};
   static const MlpModules kFused = {.gate = "mlp.gate_up_proj", .up = "mlp.gate_up_proj"};
 
   static const std::vector<Family> kFamilies = {
@@ -36,7 +37,7 @@ const std::vector<Family>& Families() {
       // GLM-4-0414
       {.model_types = {"glm4"}, .modules = kFused, .block = BlockForm::kOutputNorm},
       // GLM-4.1V, 4.6V-Flash, GLM-OCR
-      {.model_types = {"glm4v", "glm4v_text", "glm_ocr"},
+      {.model_types = {"glm4v", "glm4v_text", "glm_ocr", "glm_ocr_text"},
        .layer_prefixes = kMultimodal,
        .modules = kFused,
        .block = BlockForm::kOutputNorm},

@@ -110,10 +110,7 @@ absl::StatusOr<LocatedCheckpoint> LocateHubId(const ModelSource& source,
   if (!absl::IsNotFound(cached.status())) return cached;
   if (settings.offline) {
     return absl::NotFoundError(
-        absl::StrCat(source.model,
-                     " is no local path, and HF_HUB_OFFLINE forbids fetching "
-                     "it, but ",
-                     cached.status().message()));
+        absl::StrCat("HF_HUB_OFFLINE forbids fetching it, but ", cached.status().message()));
   }
 
   ASSIGN_OR_RETURN(
@@ -143,10 +140,17 @@ absl::StatusOr<LocatedCheckpoint> LocateCheckpoint(const ModelSource& source,
   std::error_code error;
   if (fs::exists(source.model, error)) return LocateLocally(source);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot open " + source.model);
-  if (IsHubId(source.model)) return LocateHubId(source, settings);
-  return absl::NotFoundError(
-      absl::StrCat("the model \"", Printable(source.model),
-                   "\" is neither an existing path nor a Hub id such as zai-org/GLM-4.5"));
+  if (!IsHubId(source.model)) {
+    return absl::NotFoundError(
+        absl::StrCat("the model \"", Printable(source.model),
+                     "\" is neither an existing path nor a Hub id such as zai-org/GLM-4.5"));
+  }
+  absl::StatusOr<LocatedCheckpoint> located = LocateHubId(source, settings);
+  if (located.ok()) return located;
+  // A mistyped relative path looks like an id.
+  return absl::Status(located.status().code(),
+                      absl::StrCat(source.model, " is no local path, so it was taken as a Hub id: ",
+                                   located.status().message()));
 }
 
 }  // namespace glm_offload

@@ -20,35 +20,33 @@ DTypes FloatDTypes() { return {"BF16", "F16", "F32"}; }
 // Hands out a module's parameters, and notices any that nobody asked for.
 class Module {
  public:
-  Module(TensorIndex& index, const std::string& name) : index_(index), prefix_(name + ".") {
-    for (const std::string& parameter : index.NamesAfter(prefix_)) unclaimed_.insert(parameter);
-    // These are for quantizing activations, which we keep in full precision.
-    for (const char* parameter : {"input_scale", "input_scale_ub", "input_zero_point",
-                                  "input_global_scale", "output_scale", "output_zero_point"}) {
-      unclaimed_.erase(parameter);
-    }
+  Module(TensorIndex& index, const std::string& name) : index_(index), prefix_(name + ".") {}
+
+  bool Has(const std::string& parameter) const {
+    return index_.NamesAfter(prefix_).contains(parameter);
   }
 
-  bool Has(const std::string& parameter) const { return unclaimed_.contains(parameter); }
-
   absl::StatusOr<StoredTensor> Claim(const std::string& parameter) {
-    unclaimed_.erase(parameter);
+    accounted_for_.insert(parameter);
     return index_.Find(prefix_ + parameter);
   }
 
   absl::Status RefuseForeign(const std::string& method) const {
-    for (const std::string& parameter : unclaimed_) {
+    for (const std::string& parameter : index_.NamesAfter(prefix_)) {
       RETURN_IF_ERROR(RefuseForeignParameter(NameOf(parameter), parameter, method));
     }
     return absl::OkStatus();
   }
 
   absl::Status RefuseUnclaimed() const {
-    if (unclaimed_.empty()) return absl::OkStatus();
-    if (Has("bias")) return absl::UnimplementedError(NameOf("bias") + ": a bias is not supported");
-    return absl::UnimplementedError(
-        NameOf(*unclaimed_.begin()) +
-        " has no place in a supported format, and ignoring it could give wrong results");
+    for (const std::string& parameter : index_.NamesAfter(prefix_)) {
+      if (accounted_for_.contains(parameter)) continue;
+      return absl::UnimplementedError(absl::StrCat(
+          NameOf(parameter),
+          parameter == "bias" ? ": a bias is not supported" : " has no place in a supported format",
+          ", and ignoring it could give wrong results"));
+    }
+    return absl::OkStatus();
   }
 
  private:
@@ -58,7 +56,10 @@ class Module {
 
   TensorIndex& index_;
   std::string prefix_;
-  std::set<std::string> unclaimed_;
+  // It starts with those that quantize activations, which we keep in full precision.
+  std::set<std::string> accounted_for_ = {"input_scale",      "input_scale_ub",
+                                          "input_zero_point", "input_global_scale",
+                                          "output_scale",     "output_zero_point"};
 };
 
 absl::Status ExpectDType(const StoredTensor& tensor, const DTypes& dtypes) {
@@ -139,7 +140,9 @@ absl::Status DescribeFp8(Module& module, const QuantizationConfig& config, Store
   RETURN_IF_ERROR(ClaimScale(module, FloatDTypes(), matrix));
   // Early compressed-tensors releases saved a zero point of zero.
   if (module.Has("weight_zero_point")) {
-    ASSIGN_OR_RETURN(matrix.zero_point, module.Claim("weight_zero_point"));
+    ASSIGN_OR_RETURN(matrix.zero_point,
+                     ClaimExactly(module, "weight_zero_point",
+                                  {kFp8DType, "I8", "BF16", "F16", "F32"}, matrix.scale->shape));
   }
   return ChooseBlock(config.fp8_blocks, matrix);
 }

@@ -88,12 +88,16 @@ bool TensorIndex::AnyStartsWith(const std::string& prefix) const {
   return entry != file_of_tensor_.end() && absl::StartsWith(entry->first, prefix);
 }
 
-std::vector<std::string> TensorIndex::NamesAfter(const std::string& prefix) const {
-  std::vector<std::string> rests;
-  for (auto entry = file_of_tensor_.lower_bound(prefix);
-       entry != file_of_tensor_.end() && absl::StartsWith(entry->first, prefix); ++entry) {
-    rests.push_back(entry->first.substr(prefix.size()));
-  }
+std::set<std::string> TensorIndex::NamesAfter(const std::string& prefix) const {
+  std::set<std::string> rests;
+  const auto add_from = [&](const auto& by_name) {
+    for (auto entry = by_name.lower_bound(prefix);
+         entry != by_name.end() && absl::StartsWith(entry->first, prefix); ++entry) {
+      rests.insert(entry->first.substr(prefix.size()));
+    }
+  };
+  add_from(file_of_tensor_);
+  for (const auto& [file, shard] : open_shards_) add_from(shard);
   return rests;
 }
 

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,8 +20,8 @@ class TensorIndex {
   static absl::StatusOr<TensorIndex> Open(std::shared_ptr<Repository> repository);
 
   bool AnyStartsWith(const std::string& prefix) const;
-  // The rest of each name that starts with `prefix`, sorted.
-  std::vector<std::string> NamesAfter(const std::string& prefix) const;
+  // The rest of each name that starts with `prefix`, in the index or in a shard opened so far.
+  std::set<std::string> NamesAfter(const std::string& prefix) const;
   absl::StatusOr<StoredTensor> Find(const std::string& name);
 
   std::string name() const { return repository_->name(); }

@@ -141,7 +141,7 @@ TEST(Fp8, RefusesScalesThatAreMissingOrUnusable) {
   EXPECT_THAT(OpenGate(2, 2, parameters), FailsWith(kUnimplemented, "MXFP8"));
 
   parameters["weight_scale"] = F32({}, {1});
-  parameters["weight_zero_point"] = TensorOf<uint8_t>("F8_E4M3", {1}, {0});
+  parameters["weight_zero_point"] = TensorOf<uint8_t>("F8_E4M3", {}, {0});
   EXPECT_EQ(Decode(2, 2, parameters), Floats({1, 2, -1.5, 448}));
   parameters["weight_zero_point"].bytes = "8";
   EXPECT_THAT(OpenGate(2, 2, parameters), FailsWith(kUnimplemented, "asymmetric FP8"));

@@ -148,6 +148,13 @@ TEST_F(OpenModelTest, RefusesABiasThatTheConfigDoesNotMention) {
   EXPECT_THAT(SaveAndOpen(), FailsWith(kUnimplemented, "down_proj.bias: a bias"));
 }
 
+TEST_F(OpenModelTest, RefusesAScaleThatTheIndexDoesNotMention) {
+  SaveSharded();
+  tensors["model.layers.0.mlp.gate_proj.weight_scale"] = CountingBf16({1}, 2);
+  WriteText(folder / "part-0.safetensors", SafetensorsBytes(tensors));
+  EXPECT_THAT(Open(), FailsWith(kUnimplemented, "gate_proj.weight_scale has no place"));
+}
+
 TEST_F(OpenModelTest, RefusesANormThatIsNotFinite) {
   tensors["model.layers.0.post_attention_layernorm.weight"] =
       TensorOf<float>("F32", {4}, {1, 1, NAN, 1});

@@ -54,7 +54,7 @@ absl::Status StatusOfRefusal(const HttpResponse& response, bool from_hub, bool h
                                        : "set HF_TOKEN, since no token was found";
   if (code == "RepoNotFound") {
     return absl::NotFoundError(
-        absl::StrCat("no such folder or Hub repository; if it is a private one, ", token_advice));
+        absl::StrCat("no such repository; if it is a private one, ", token_advice));
   }
   if (code == "RevisionNotFound") return absl::NotFoundError("no such revision");
   if (code == "GatedRepo") {
@@ -135,7 +135,7 @@ class HubClient::Transfer {
     response_ = {};
     std::optional<absl::Status> body_status;  // Set once the headers have been examined.
     int64_t ignored_bytes = 0;
-    const absl::Status sent = client_.transport_->Send(
+    absl::Status sent = client_.transport_->Send(
         {url, request_.head_only, Headers(to_hub)}, response_, [&](absl::string_view bytes) {
           if (!HasContent()) return (ignored_bytes += std::ssize(bytes)) < kMaxIgnoredBodyBytes;
           if (!body_status) body_status = BeginBody();
@@ -231,7 +231,7 @@ absl::Status HubClient::Fetch(const HubRequest& request, ByteSink sink, HubFileI
   Transfer transfer(*this, request, sink, info);
   for (int failures = 0;;) {
     const int64_t before = transfer.position();
-    const absl::Status status = transfer.Attempt();
+    absl::Status status = transfer.Attempt();
     RETURN_IF_ERROR(transfer.sink_status());
     if (status.ok()) return status;
 
