@@ -1,0 +1,97 @@
+"""Times the server from a warm disk to ready on a checkpoint of GLM-5's size, in bf16 and FP8.
+
+The weights are random. As in GLM-5.2, the index has 76,000 entries in 282 shards and the dense
+layers lie in shards 1 and 38, which are the only ones written.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "e2e"))
+
+from checkpoint_files import glm_config, random_layer
+from harness import Server
+
+HIDDEN, INTERMEDIATE, DENSE_LAYERS = 6144, 12288, 3
+INDEX_ENTRIES, SHARDS = 76_000, 282
+LAYERS_IN_SHARD = {1: [0, 1], 38: [2]}
+FP8_BLOCK = 128
+MIB = 2**20
+
+
+def quantize(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    stored = dict(tensors)
+    for name, weight in tensors.items():
+        if weight.ndim == 2:
+            scale = weight.abs().max().item() / 400
+            stored[name] = (weight / scale).to(torch.float8_e4m3fn)
+            blocks = [size // FP8_BLOCK for size in weight.shape]
+            stored[name + "_scale_inv"] = torch.full(blocks, scale)
+    return stored
+
+
+def write_checkpoint(folder: Path, fp8: bool) -> None:
+    def shard_name(number: int) -> str:
+        return f"model-{number:05}-of-{SHARDS:05}.safetensors"
+
+    weight_map = {
+        f"model.layers.{3 + n // 1000}.mlp.experts.{n % 1000}.gate_proj.weight": shard_name(
+            1 + n % SHARDS
+        )
+        for n in range(INDEX_ENTRIES)
+    }
+    for number, layers in LAYERS_IN_SHARD.items():
+        file = shard_name(number)
+        tensors = {name: torch.zeros(1) for name, shard in weight_map.items() if shard == file}
+        for layer in layers:
+            weights = random_layer(layer, HIDDEN, INTERMEDIATE)
+            tensors |= quantize(weights) if fp8 else weights
+        save_file(tensors, folder / file)
+        weight_map |= dict.fromkeys(tensors, file)
+    index = json.dumps({"weight_map": weight_map}, indent=2)
+    (folder / "model.safetensors.index.json").write_text(index)
+    (folder / "config.json").write_text(json.dumps(glm_config(HIDDEN, INTERMEDIATE, DENSE_LAYERS)))
+
+
+def start_once(folder: Path, device: str) -> tuple[float, float]:
+    """Returns the seconds until ready, and the peak resident set in MiB."""
+    started = time.perf_counter()
+    with Server(folder, f"--device={device}") as server:
+        seconds = time.perf_counter() - started
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return seconds, int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+
+    served = DENSE_LAYERS * 3 * HIDDEN * INTERMEDIATE * 2 / MIB
+    print(f"Weights as bf16: {served:.0f} MiB. Median of {args.runs} starts, after one to warm up.")
+    print("| Checkpoint | Ready (s) | Range (s) | Peak RSS (MiB) | RSS / weights |")
+    print("|---|---|---|---|---|")
+    for name in ("bf16", "FP8"):
+        with tempfile.TemporaryDirectory() as directory:
+            write_checkpoint(Path(directory), fp8=name == "FP8")
+            runs = [start_once(Path(directory), args.device) for _ in range(1 + args.runs)][1:]
+        seconds = [run[0] for run in runs]
+        peak = max(run[1] for run in runs)
+        print(
+            f"| {name} | {statistics.median(seconds):.2f} | {min(seconds):.2f}-{max(seconds):.2f}"
+            f" | {peak:.0f} | {peak / served:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Each model family against a small model that transformers builds, saves and runs."""
+
+import copy
+
+import grpc
+import pytest
+import torch
+import transformers
+from checkpoint_files import capture_layers, save_checkpoint
+from harness import BLOCK, MLP, Server, row_errors
+
+# bf16 intermediates give about 3e-3, and any other function gives over 1e-1.
+TOLERANCE = 1e-2
+
+# The epsilon is large so that a wrong one shows.
+TEXT = dict(
+    vocab_size=64,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=2,
+    hidden_size=64,
+    intermediate_size=104,
+    num_hidden_layers=3,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+    head_dim=32,
+    rms_norm_eps=0.75,
+)
+EXPERTS = TEXT | dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+LATENT = EXPERTS | dict(q_lora_rank=16, kv_lora_rank=16, qk_nope_head_dim=16, v_head_dim=16)
+INDEXED = LATENT | dict(index_n_heads=2, index_head_dim=64)
+FLASH = INDEXED | dict(num_hidden_layers=4, linear_num_heads=2, linear_head_dim=16)
+
+
+def with_vision(text, **vision):
+    rope = dict(rope_type="default", mrope_section=[2, 3, 3], partial_rotary_factor=0.5)
+    tower = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64)
+    return dict(text_config=text | dict(rope_parameters=rope), vision_config=tower | vision)
+
+
+# model_type: (config, dense layers)
+FAMILIES = {
+    "glm4_moe": (EXPERTS | dict(first_k_dense_replace=2), [0, 1]),
+    "glm4_moe_lite": (LATENT, [0]),
+    "glm_moe_dsa": (INDEXED | dict(mlp_layer_types=["dense", "sparse", "dense"]), [0, 2]),
+    "glm4v_moe": (with_vision(EXPERTS), [0]),
+    "glm5_next": (
+        with_vision(FLASH | dict(swiglu_limit=0.5), projection_intermediate_size=32),
+        [0, 1, 2],
+    ),
+    **dict.fromkeys(["glm4v", "glm46v", "glm_ocr"], (with_vision(TEXT), [0, 1, 2])),
+    **dict.fromkeys(["glm", "glm4", "llama", "mistral", "qwen2", "qwen3"], (TEXT, [0, 1, 2])),
+}
+
+
+def build(model_type, config):
+    """In fp32, with weights that bf16 holds exactly and norms that are not all ones."""
+    torch.manual_seed(0)
+    auto = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(config))
+    model = getattr(transformers, auto).from_config(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "layernorm" in name:
+            weight.uniform_(0.5, 1.5)
+        elif "embed_tokens" in name:
+            weight.normal_()
+        elif ".mlp." in name:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+        weight.copy_(weight.bfloat16())
+    return model
+
+
+def check_layer(server, layer, seen, has_block_scope=True):
+    result = server.forward(layer, seen["mlp_input"], MLP)
+    assert row_errors(result, seen["mlp_output"]).max() < TOLERANCE
+    residual = seen["residual"]
+    if has_block_scope:
+        # The residual is taken out again, or it would hide errors in the rest.
+        update = server.forward(layer, residual, BLOCK) - residual
+        assert row_errors(update, seen["output"] - residual).max() < TOLERANCE
+    else:
+        with pytest.raises(grpc.RpcError) as refusal:
+            server.forward(layer, residual, BLOCK)
+        assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def check_model(model, folder, dense_layers, has_block_scope=True):
+    captured = capture_layers(model, torch.arange(3, 22))
+    with Server(folder) as server:
+        assert list(server.info().dense_layers) == dense_layers
+        for layer in dense_layers:
+            check_layer(server, layer, captured[layer], has_block_scope)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_matches_transformers(model_type, tmp_path):
+    config, dense_layers = FAMILIES[model_type]
+    model = build(model_type, config)
+    copy.deepcopy(model).bfloat16().save_pretrained(tmp_path, max_shard_size="40KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    check_model(model, tmp_path, dense_layers, has_block_scope=model_type != "glm5_next")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype"), [("glm4_moe", torch.float16), ("glm4v", torch.float32)]
+)
+def test_a_decoder_saved_alone_in_one_file_matches(model_type, dtype, tmp_path):
+    config, dense_layers = FAMILIES[model_type]
+    model = build(model_type, config)
+    copy.deepcopy(model.get_decoder()).to(dtype).save_pretrained(tmp_path)
+    check_model(model, tmp_path, dense_layers)
+
+
+def test_chatglm_matches_its_formula(tmp_path):
+    torch.manual_seed(0)
+    fused, down, norm = (
+        tensor.bfloat16().half()
+        for tensor in (torch.randn(208, 64) / 8, torch.randn(64, 104) / 10, torch.rand(64) + 0.5)
+    )
+    config = dict(
+        model_type="chatglm",
+        hidden_size=64,
+        ffn_hidden_size=104,
+        num_layers=1,
+        layernorm_epsilon=0.75,
+        add_bias_linear=False,
+    )
+    tensors = {
+        "transformer.encoder.layers.0.mlp.dense_h_to_4h.weight": fused,
+        "transformer.encoder.layers.0.mlp.dense_4h_to_h.weight": down,
+        "transformer.encoder.layers.0.post_attention_layernorm.weight": norm,
+    }
+    x = torch.randn(9, 64)
+    normed = torch.nn.functional.rms_norm(x, [64], norm.float(), eps=0.75)
+    gate, up = (normed @ fused.float().T).chunk(2, dim=-1)
+    y = (torch.nn.functional.silu(gate) * up) @ down.float().T
+    with Server(save_checkpoint(tmp_path, config, tensors)) as server:
+        check_layer(server, 0, dict(residual=x, mlp_input=normed, mlp_output=y, output=x + y))

@@ -1,0 +1,360 @@
+"""Downloads from a loopback Hub, by the server and by `glm-offload pull`."""
+
+import contextlib
+import itertools
+import json
+import os
+import pty
+import resource
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import huggingface_hub
+import pytest
+import torch
+from checkpoint_files import glm_config, random_layer, save_checkpoint
+from harness import CLI, Server
+from loopback_hub import SIGNATURE, LoopbackHub, Reply
+from safetensors.torch import load_file, save_file
+
+MODEL = "acme/tiny-glm"
+TOKEN = "hf_made_up_for_tests"
+HIDDEN, INTERMEDIATE = 128, 256
+LAYER_BYTES = (3 * INTERMEDIATE + 1) * HIDDEN * 2
+
+
+def write_release(folder, seed):
+    """Three dense layers among experts, one of them across two shards. Returns their tensors."""
+    torch.manual_seed(seed)
+    first, second, third = (random_layer(layer, HIDDEN, INTERMEDIATE) for layer in range(3))
+    dense = first | second | third
+    stray = "model.layers.1.mlp.down_proj.weight"
+    third[stray] = second.pop(stray)
+    experts = [{f"model.layers.3.mlp.experts.{n}.weight": torch.randn(2**18)} for n in range(3)]
+    shards = [first | second | experts[0], experts[1], third | experts[2]]
+    save_checkpoint(folder, glm_config(HIDDEN, INTERMEDIATE, dense_layers=3), *shards)
+    return dense
+
+
+def metadata_bytes(release):
+    lengths = (int.from_bytes(p.read_bytes()[:8], "little") for p in release.glob("*.safetensors"))
+    return sum(8 + n for n in lengths) + sum(p.stat().st_size for p in release.glob("*.json"))
+
+
+def carries_weights(request, reply):
+    # A header starts at byte 0 or 8.
+    start = request.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0]
+    return request.to_storage and reply.status == 206 and int(start) > 8
+
+
+class User:
+    """A machine with empty caches, and a Hub that holds one release."""
+
+    def __init__(self, root, hub):
+        self.root, self.hub = root, hub
+        self.release, self.out = root / "release", root / "out"
+        self.dense = write_release(self.release, seed=0)
+        self.commit = hub.publish(self.release)
+        self.cache = root / "home/assets/glm-offload/v1/models--acme--tiny-glm"
+
+    def pull_command(self, *flags, model=MODEL):
+        return [CLI, "pull", model, self.out, *flags]
+
+    def pull(self, *flags, model=MODEL, **options):
+        command = self.pull_command(*flags, model=model)
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+    def pull_and_verify(self, *flags, expected=None):
+        result = self.pull(*flags)
+        assert result.returncode == 0, result.stderr
+        index = json.loads((self.out / "model.safetensors.index.json").read_text())
+        pulled = {name: load_file(self.out / f)[name] for name, f in index["weight_map"].items()}
+        torch.testing.assert_close(pulled, expected or self.dense, rtol=0, atol=0)
+        return result.stdout + result.stderr
+
+    def failed_pull(self, *flags, **options):
+        result = self.pull(*flags, **options)
+        assert result.returncode > 0
+        assert not list(self.out.glob("*.safetensors"))
+        return result.stdout + result.stderr
+
+    def assert_moved_at_most(self, layers, metadata_reads=1):
+        allowance = 1.05 * layers * LAYER_BYTES + metadata_reads * metadata_bytes(self.release)
+        assert sum(self.hub.body_sizes) <= allowance
+
+    def fill_hugging_face_cache(self, *files):
+        for file in files:
+            huggingface_hub.hf_hub_download(
+                MODEL, file, endpoint=self.hub.url, cache_dir=self.root / "home/hub", token=False
+            )
+        self.hub.forget_traffic()
+
+
+def fingerprint(model, *flags):
+    with contextlib.ExitStack() as cleanup:
+        server = Server(model, *flags)
+        cleanup.callback(server.stop)
+        # These tests start dozens of servers, and none is about an orderly shutdown.
+        cleanup.callback(server.process.kill)
+        return server.info().weights_fingerprint
+
+
+@pytest.fixture
+def hub():
+    with contextlib.closing(LoopbackHub(MODEL)) as running:
+        yield running
+
+
+@pytest.fixture
+def user(hub, tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name == "GLM_OFFLOAD_CACHE":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return User(tmp_path, hub)
+
+
+def test_pull_moves_only_the_dense_bytes(user, hub):
+    log = user.pull_and_verify()
+    user.assert_moved_at_most(layers=3)
+    assert not any("model-00002" in request.path for request in hub.requests)
+    assert {request.headers["Accept-Encoding"] for request in hub.requests} == {"identity"}
+    assert "Fetched 100%" in log and "[#" not in log
+    assert fingerprint(user.out) == fingerprint(user.release)
+
+
+def test_a_restart_needs_no_network_and_keeps_its_weights(user, hub):
+    assert fingerprint(MODEL) == fingerprint(user.release)
+    user.assert_moved_at_most(layers=3)
+    write_release(user.root / "newer", seed=1)
+    hub.publish(user.root / "newer")
+    hub.forget_traffic()
+    assert fingerprint(MODEL) == fingerprint(user.release)
+    assert hub.requests == []
+
+
+def test_more_layers_come_from_the_same_commit(user, hub):
+    fingerprint(MODEL, "--layers=1")
+    user.assert_moved_at_most(layers=1)
+    write_release(user.root / "newer", seed=1)
+    hub.publish(user.root / "newer")
+    hub.forget_traffic()
+    assert fingerprint(MODEL) == fingerprint(user.release)
+    user.assert_moved_at_most(layers=2)
+
+
+def test_a_damaged_cache_is_fetched_again(user, hub):
+    expected = fingerprint(MODEL)
+    os.truncate(user.cache / "snapshots" / user.commit / "layer-2.safetensors", 1000)
+    hub.forget_traffic()
+    assert fingerprint(MODEL) == expected
+    user.assert_moved_at_most(layers=1)
+
+
+def test_a_pinned_commit_that_has_vanished_is_replaced(user, hub):
+    fingerprint(MODEL, "--layers=0")
+    write_release(user.root / "squashed", seed=1)
+    hub.publish(user.root / "squashed")
+    del hub.commits[user.commit]
+    assert fingerprint(MODEL) == fingerprint(user.root / "squashed")
+
+
+def test_opens_a_cache_in_format_1(user, hub):
+    """Written from docs/models.md. Every later release has to pass this as it stands."""
+    snapshot = user.cache / "snapshots" / user.commit
+    snapshot.mkdir(parents=True)
+    (user.cache / "refs").mkdir()
+    (user.cache / "refs/main").write_text(user.commit)
+    manifest = {"format": 1, "origin": f"{MODEL}@{user.commit}"}
+    (snapshot / "glm-offload.json").write_text(json.dumps(manifest))
+    shutil.copy(user.release / "config.json", snapshot)
+    layer = {name: tensor for name, tensor in user.dense.items() if ".layers.0." in name}
+    save_file(layer, snapshot / "layer-0.safetensors")
+    index = {"weight_map": dict.fromkeys(layer, "layer-0.safetensors")}
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    assert fingerprint(MODEL, "--layers=0") == fingerprint(user.release, "--layers=0")
+    assert hub.requests == []
+    assert fingerprint(MODEL) == fingerprint(user.release)
+
+
+def test_two_replicas_share_one_download(user, hub):
+    both_are_starting = threading.Barrier(2, timeout=60)
+
+    def hold(request, reply):
+        if request.method == "HEAD":
+            both_are_starting.wait()
+        return reply
+
+    hub.tamper = hold
+    with ThreadPoolExecutor() as pool:
+        assert set(pool.map(fingerprint, [MODEL, MODEL])) == {fingerprint(user.release)}
+    user.assert_moved_at_most(layers=3, metadata_reads=2)
+
+
+def test_a_branch_that_moves_during_the_download_is_not_followed(user, hub):
+    write_release(user.root / "newer", seed=1)
+
+    def push(request, reply):
+        if request.method == "HEAD":
+            hub.publish(user.root / "newer")
+        return reply
+
+    hub.tamper = push
+    user.pull_and_verify()
+
+
+@pytest.mark.parametrize("by_commit", [False, True])
+def test_revision_selects_other_weights(user, hub, by_commit):
+    expected = write_release(user.root / "proposed", seed=1)
+    commit = hub.publish(user.root / "proposed", "refs/pr/7")
+    user.pull_and_verify(f"--revision={commit if by_commit else 'refs/pr/7'}", expected=expected)
+    assert "cannot also hold" in user.pull().stderr
+
+
+def test_uses_the_hugging_face_cache_only_if_it_has_the_shards(user, hub):
+    def add_what_huggingface_hub_needs(request, reply):
+        metadata = {"ETag": request.path.split("/")[-1], "X-Repo-Commit": user.commit}
+        return replace(reply, headers=reply.headers | metadata)
+
+    hub.tamper = add_what_huggingface_hub_needs
+    user.fill_hugging_face_cache(
+        "config.json", "model.safetensors.index.json", "model-00001-of-00003.safetensors"
+    )
+    assert fingerprint(MODEL, "--layers=0") == fingerprint(user.release, "--layers=0")
+    assert hub.requests == []
+    user.pull_and_verify()
+    assert hub.requests != []
+
+
+def test_offline_makes_no_request(user, hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "HF_HUB_OFFLINE forbids" in user.failed_pull()
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_the_token_reaches_only_the_hub(user, hub, monkeypatch, from_file):
+    hub.required_token = TOKEN
+    assert "gated; accept its terms on the Hub, and set HF_TOKEN" in user.failed_pull()
+    hub.forget_traffic()
+    if from_file:
+        (user.root / "home").mkdir()
+        (user.root / "home/token").write_text(TOKEN + "\r\n")
+    else:
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+    faults = iter([Reply(500, body=TOKEN.encode())])
+    hub.tamper = lambda request, reply: next(faults, reply) if request.to_storage else reply
+
+    log = user.pull_and_verify()
+    assert "HTTP status 500" in log
+    assert TOKEN not in log and SIGNATURE not in log
+    for request in hub.requests:
+        assert (TOKEN in repr(request)) == (not request.to_storage)
+    assert not any(TOKEN.encode() in path.read_bytes() for path in user.out.iterdir())
+
+
+def test_names_what_does_not_exist(user, hub):
+    message = user.failed_pull(model="acme/typo")
+    assert "acme/typo is no local path" in message and "no such repository" in message
+    assert "no such revision" in user.failed_pull("--revision=v9")
+    assert len(hub.requests) == 2
+    (user.release / "model-00003-of-00003.safetensors").unlink()
+    assert "model-00003-of-00003.safetensors" in user.failed_pull()
+
+
+@pytest.mark.parametrize(
+    ("file", "keep_config", "name"),
+    [("glm-Q4_K_M.gguf", False, "GGUF"), ("pytorch_model.bin", True, "PyTorch .bin")],
+)
+def test_refuses_another_format_by_name(user, file, keep_config, name):
+    for path in user.release.glob("model*" if keep_config else "*"):
+        path.unlink()
+    (user.release / file).write_text("weights")
+    assert f"{file} is in the {name} format" in user.failed_pull()
+
+
+def test_refuses_a_broken_release_before_fetching_weights(user):
+    shard = user.release / "model-00003-of-00003.safetensors"
+    os.truncate(shard, shard.stat().st_size - 1)
+    assert f"{shard.name} is truncated" in user.failed_pull()
+    user.assert_moved_at_most(layers=0)
+
+
+def test_waits_out_a_rate_limit(user, hub):
+    faults = iter([Reply(429, {"RateLimit": '"resolvers";r=0;t=1'})])
+    hub.tamper = lambda request, reply: next(faults, reply)
+    assert "rate limited; trying again in 1s" in user.pull_and_verify()
+
+
+def test_continues_every_cut_transfer_from_where_it_stopped(user, hub):
+    def cut(request, reply):
+        return replace(reply, cut_after=max(len(reply.body) // 2, 500))
+
+    hub.tamper = cut
+    user.pull_and_verify()
+    user.assert_moved_at_most(layers=3)
+
+
+def test_reads_each_shard_once_from_a_mirror_that_ignores_range(user, hub):
+    hub.ignores_range = True
+    assert "ignores Range" in user.pull_and_verify()
+    # For each of two shards: the header's length, the header, and the tensors.
+    assert sum(request.to_storage for request in hub.requests) == 6
+
+
+def test_resumes_after_being_killed(user, hub):
+    arrivals = itertools.count()
+    stalled, killed = threading.Semaphore(0), threading.Event()
+
+    def stall_after_the_first_four_tensors(request, reply):
+        if carries_weights(request, reply) and next(arrivals) >= 4:
+            stalled.release()
+            killed.wait(60)
+        elif carries_weights(request, reply):
+            delivered.append(len(reply.body))
+        return reply
+
+    delivered = []
+    hub.tamper = stall_after_the_first_four_tensors
+    with subprocess.Popen(user.pull_command()) as process:
+        # Once all eight connections are stalled, whatever they fetched before is on disk.
+        all_stalled = all(stalled.acquire(timeout=60) for _ in range(8))
+        process.kill()
+    killed.set()
+    assert all_stalled
+    assert not list(user.out.glob("*.safetensors"))
+
+    with contextlib.closing(LoopbackHub(MODEL)) as user.hub, pytest.MonkeyPatch.context() as patch:
+        user.hub.publish(user.release)
+        patch.setenv("HF_ENDPOINT", user.hub.url)
+        user.pull_and_verify()
+        user.assert_moved_at_most(layers=3 - sum(delivered) / LAYER_BYTES)
+
+
+def test_a_write_that_fails_names_the_file_and_can_be_repeated(user):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (LAYER_BYTES // 2, LAYER_BYTES // 2))
+
+    # Python ignores SIGXFSZ, so the child gets an error from the write, as on a full disk.
+    message = user.failed_pull(preexec_fn=limit_file_size, restore_signals=False)
+    assert "layer-0.safetensors.partial: File too large" in message
+    user.pull_and_verify()
+
+
+def test_draws_a_bar_on_a_terminal(user):
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as reader:
+        subprocess.run(user.pull_command(), stderr=terminal, check=True, timeout=60)
+        os.close(terminal)
+        shown = b""
+        # Linux ends a closed terminal's output with an error.
+        with contextlib.suppress(OSError):
+            while chunk := reader.read(4096):
+                shown += chunk
+    assert b"\r[" + b"#" * 24 + b"] 100%" in shown
