@@ -65,6 +65,9 @@ struct DeviceMemory {
   int64_t total_bytes = 0;
 };
 
+// cudaMalloc packs smaller allocations into one block, and an IPC handle maps the whole block.
+inline constexpr int64_t kSharedMemoryGranularity = 2 * kMiB;
+
 // Zeroed device memory that one other process can map.
 struct SharedDeviceMemory {
   std::shared_ptr<std::byte> memory;

@@ -26,6 +26,19 @@ struct RowConstants {
   const float* output_norm = nullptr;  // Null if the model has none.
 };
 
+inline constexpr int kMaxParts = 3;
+
+// A row of the MLP's output, as one or more partial sums that lie `stride` elements apart.
+struct PartialSums {
+  const float* first = nullptr;
+  int parts = 1;
+  int64_t stride = 0;
+
+  GLM_HOST_DEVICE PartialSums operator+(int64_t offset) const {
+    return {first + offset, parts, stride};
+  }
+};
+
 // The threads that share a row. On the device that is a thread block.
 struct SingleThread {
   static constexpr int kSize = 1;
@@ -33,14 +46,22 @@ struct SingleThread {
   float Sum(float value) const { return value; }
 };
 
-// Comparisons rather than fmin and fmax, which would swallow NaN.
+// The clamps keep NaN, which fmin and fmax would swallow.
 GLM_HOST_DEVICE inline float SwiGlu(float gate, float up, float limit) {
+#ifdef __CUDA_ARCH__
+  // Spelled out, so that every kernel gets the same bits, in half the instructions.
+  constexpr float kLog2E = 1.44269504F;
+  float sigmoid;
+  asm("min.NaN.f32 %0, %0, %2; min.NaN.f32 %1, %1, %2; max.NaN.f32 %1, %1, %3;"
+      : "+f"(gate), "+f"(up)
+      : "f"(limit), "f"(-limit));
+  asm("ex2.approx.ftz.f32 %0, %1; add.rn.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+      : "=f"(sigmoid)
+      : "f"(gate * -kLog2E));
+  return gate * sigmoid * up;
+#else
   gate = gate > limit ? limit : gate;
   up = up > limit ? limit : up < -limit ? -limit : up;
-#ifdef __CUDA_ARCH__
-  // Intrinsics are never contracted, so every kernel that inlines this gets the same bits.
-  return __fmul_rn(__fdividef(gate, __fadd_rn(1.0F, __expf(-gate))), up);
-#else
   return gate / (1.0F + std::exp(-gate)) * up;
 #endif
 }
@@ -73,6 +94,17 @@ GLM_HOST_DEVICE Pack<T> Load(const T* row, int col, int size) {
   return pack;
 }
 
+GLM_HOST_DEVICE inline Pack<float> Load(const PartialSums& row, int col, int size) {
+  Pack<float> parts[kMaxParts] = {};
+  for (int part = 0; part < kMaxParts; ++part) {
+    if (part < row.parts) parts[part] = Load(row.first + part * row.stride, col, size);
+  }
+  for (int part = 1; part < kMaxParts; ++part) {
+    for (int i = 0; i < kPackSize; ++i) parts[0].values[i] += parts[part].values[i];
+  }
+  return parts[0];
+}
+
 GLM_HOST_DEVICE inline void Narrow(float value, float& out) { out = value; }
 GLM_HOST_DEVICE inline void Narrow(float value, Bf16& out) { out = ToBf16(value); }
 GLM_HOST_DEVICE inline void Narrow(float value, F16& out) { out = ToF16(value); }
@@ -91,11 +123,11 @@ GLM_HOST_DEVICE void Store(const Pack<float>& wide, T* row, int col, int size) {
 }
 
 // Calls visit(col, values) for this thread's share of the row.
-template <typename Team, typename T, typename Visit>
-GLM_HOST_DEVICE void ForEachPack(const Team& team, const T* row, int size, Visit visit) {
+template <typename Team, typename Row, typename Visit>
+GLM_HOST_DEVICE void ForEachPack(const Team& team, Row row, int size, Visit visit) {
   constexpr int kStride = Team::kSize * kPackSize;
   for (int col = team.rank() * kPackSize; col < size; col += kPacksInFlight * kStride) {
-    Pack<T> packs[kPacksInFlight];
+    decltype(Load(row, 0, 0)) packs[kPacksInFlight];
     for (int p = 0; p < kPacksInFlight; ++p) packs[p] = Load(row, col + p * kStride, size);
     GLM_UNROLL
     for (int p = 0; p < kPacksInFlight; ++p) {
@@ -107,8 +139,8 @@ GLM_HOST_DEVICE void ForEachPack(const Team& team, const T* row, int size, Visit
 }
 
 // Like ForEachPack, on the row after RMSNorm with `weights`; on the row itself if they are null.
-template <typename Team, typename T, typename Visit>
-GLM_HOST_DEVICE void ForEachNormedPack(const Team& team, const T* row, const float* weights,
+template <typename Team, typename Row, typename Visit>
+GLM_HOST_DEVICE void ForEachNormedPack(const Team& team, Row row, const float* weights,
                                        const RowConstants& constants, Visit visit) {
   const int size = constants.hidden;
   float scale = 1;
@@ -155,7 +187,7 @@ GLM_HOST_DEVICE void PrepareRow(const Team& team, const RowTask& task,
 // Writes the caller's output for one row. True if this thread's share overflowed fp16.
 template <typename Team>
 GLM_HOST_DEVICE bool FinishRow(const Team& team, const RowTask& task, const RowConstants& constants,
-                               const float* mlp_output) {
+                               const PartialSums& mlp_output) {
   namespace internal = row_math_internal;
   const bool block = task.scope == Scope::kBlock;
   bool overflowed = false;

@@ -82,27 +82,11 @@ absl::StatusOr<std::vector<Answer>> RunCalls(Backend& backend, const ModelSpec& 
 
 absl::StatusOr<double> WorstError(const Model& model, int layer, const std::vector<Call>& calls,
                                   const std::vector<Answer>& answers) {
-  const int64_t hidden = model.spec.hidden;
-  std::vector<ReferenceRow> expected;
-  std::vector<absl::Span<const float>> actual;
-  for (size_t i = 0; i < calls.size(); ++i) {
-    const int64_t rows = std::ssize(calls[i].values) / hidden;
-    const int64_t samples = std::min<int64_t>(rows, 8);
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      const int64_t at = sample * (rows - 1) / std::max<int64_t>(samples - 1, 1) * hidden;
-      const float* input = &calls[i].values[at];
-      expected.push_back({calls[i].scope, {input, input + hidden}});
-      actual.emplace_back(&answers[i].values[at], hidden);
-    }
-  }
+  RowSampler sampler(model.spec.hidden);
+  for (size_t i = 0; i < calls.size(); ++i)
+    sampler.Add(calls[i].scope, calls[i].values, answers[i].values);
   ThreadPool pool(AvailableCpus());
-  RETURN_IF_ERROR(
-      ReferenceForward(model.spec, model.layers[layer], absl::MakeSpan(expected), pool));
-  double worst = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    worst = std::max(worst, RelativeError(actual[i], expected[i].values));
-  }
-  return worst;
+  return sampler.WorstError(model.spec, model.layers[layer], pool);
 }
 
 }  // namespace glm_offload

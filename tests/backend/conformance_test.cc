@@ -25,8 +25,10 @@ namespace {
 
 using Created = absl::StatusOr<std::unique_ptr<Backend>>;
 
-// transformers in bf16 errs by about 4e-3 on a row of thousands; short rows scatter more.
+// transformers in bf16 errs by about 4e-3 on a row of thousands. Wider inputs are rounded to bf16
+// first, which adds a little, and short rows scatter more.
 constexpr double kTrueSizeError = 4e-3;
+constexpr double kTrueSizeErrorOfWiderInput = 4.5e-3;
 constexpr double kSmallSizeError = 7e-3;
 constexpr DType kDTypes[] = {DType::kBf16, DType::kF16, DType::kF32};
 constexpr Scope kScopes[] = {Scope::kMlp, Scope::kBlock};
@@ -242,7 +244,10 @@ TEST_P(TrueSizeOnGpu, MatchesFp64AndIsBatchInvariant) {
   std::vector<Call> calls = EveryDTypeAndScope(1);
   for (const Call& call : EveryDTypeAndScope(410)) calls.push_back(call);
   calls.push_back(RandomCall(model_.spec, 8192, 1));
-  ExpectMatchesReference(calls, kTrueSizeError);
+  const auto wider = std::partition(calls.begin(), calls.end(),
+                                    [](const Call& call) { return call.dtype == DType::kBf16; });
+  ExpectMatchesReference({calls.begin(), wider}, kTrueSizeError);
+  ExpectMatchesReference({wider, calls.end()}, kTrueSizeErrorOfWiderInput);
   ExpectSameBitsAtEverySize(variant ? Scope::kBlock : Scope::kMlp, /*step=*/61);
 }
 

@@ -107,7 +107,8 @@ TEST_F(CudaHost, RoundsActivationsToFp8OnlyInLargeBatchesAndOnRequest) {
 
 TEST_F(CudaHost, ComputesDeviceRowsBesideHostRowsAndTouchesNothingElse) {
   ASSERT_OK_AND_ASSIGN(const auto backend, Create());
-  for (const auto& [device_rows, host_rows] : {std::pair(3, 2), {300, 0}, {320, 0}, {200, 100}}) {
+  for (const auto& [device_rows, host_rows] :
+       {std::pair(3, 2), {3, 0}, {300, 0}, {320, 0}, {200, 100}}) {
     const int64_t bytes = device_rows * 256;
     const Call call = RandomCall(model_.spec, device_rows, 1);
     ASSERT_OK_AND_ASSIGN(const auto expected, RunCalls(*backend, model_.spec, 0, {call}));

@@ -48,7 +48,7 @@ std::vector<float> Decode(const MatrixView& matrix) {
       continue;
     }
     const float scale =
-        matrix.scales[at % matrix.cols / kColumnBlock * matrix.rows + at / matrix.cols];
+        matrix.ScalesOf(at / matrix.cols)[at % matrix.cols / kColumnBlock * matrix.scale_step()];
     const uint8_t code = static_cast<const uint8_t*>(matrix.values)[at];
     values[Fp8ColumnAt(at)] = ToFloat(ToBf16(E4m3ToFloat(code) * scale));
   }
@@ -70,7 +70,8 @@ cudaError_t LaunchPrepareRows(const BatchRows& rows, Bf16* mlp_input, cudaStream
   });
 }
 
-cudaError_t LaunchFinishRows(const BatchRows& rows, const float* mlp_output, cudaStream_t stream) {
+cudaError_t LaunchFinishRows(const BatchRows& rows, const PartialSums& mlp_output,
+                             cudaStream_t stream) {
   return ForEachTask(rows, stream, [=](int row) {
     if (FinishRow(SingleThread(), rows.tasks[row], rows.constants,
                   mlp_output + row * rows.stride)) {
@@ -104,19 +105,24 @@ cudaError_t LaunchHopperGemm(const Product& product, const HopperTile& tile, cud
   const MatrixView weights = product.weights;
   if (stand_in::switches.major != 9) return cudaErrorNoKernelImageForDevice;
   if (tile.stages < 2 || tile.blocks % tile.cluster != 0 || tile.tokens % (8 * tile.cluster) != 0 ||
-      tile.stages * HopperStageBytes(tile.warpgroups, tile.tokens, weights.fp8()) >
+      tile.stages * HopperStageBytes(tile, weights.fp8()) + HopperSlackBytes(tile) >
           kHopperSharedBytes ||
+      (tile.parts > 1 && product.epilogue != Epilogue::kF32) ||
       !IsDeviceAccessible(product.input, sizeof(Bf16) * product.tokens * weights.cols)) {
     return cudaErrorInvalidValue;
   }
   return Enqueue(stream, [=] {
     const std::vector<float> left = Decode(weights);
-    const std::vector<float> right = Decode({product.input, nullptr, product.tokens, weights.cols});
-    std::vector<float> sums(product.tokens * weights.rows);
+    const std::vector<float> right = Decode({product.input, product.tokens, weights.cols});
+    std::vector<float> sums(tile.parts * product.tokens * weights.rows);
     std::vector<Bf16> rounded(sums.size());
     for (int at = 0; at < std::ssize(sums); ++at) {
-      sums[at] = stand_in::Dot(&left[at % weights.rows * weights.cols],
-                               &right[at / weights.rows * weights.cols], weights.cols);
+      const int token = at / weights.rows % product.tokens;
+      const int part = at / weights.rows / product.tokens;
+      const int first = FirstColumnOfPart(part, tile.parts, weights.cols);
+      sums[at] = stand_in::Dot(&left[at % weights.rows * weights.cols + first],
+                               &right[token * weights.cols + first],
+                               FirstColumnOfPart(part + 1, tile.parts, weights.cols) - first);
       rounded[at] = ToBf16(sums[at]);
     }
     auto* narrow = static_cast<Bf16*>(product.output);

@@ -92,7 +92,7 @@ class CpuBackend final : public Backend {
     });
     pool_.ForEach(rows, [&](int64_t row, int) {
       tasks_[row].overflowed_f16 =
-          FinishRow(SingleThread(), tasks_[row], constants, &output_[row * output_stride()]);
+          FinishRow(SingleThread(), tasks_[row], constants, {&output_[row * output_stride()]});
     });
     ReportOverflows(tasks_.data(), batch);
     return absl::OkStatus();

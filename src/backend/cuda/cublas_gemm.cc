@@ -10,7 +10,6 @@ namespace glm_offload::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 * kMiB;
-constexpr int kSuggestions = 6;
 
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
@@ -75,13 +74,14 @@ absl::StatusOr<std::shared_ptr<CublasLt::Descriptors>> CublasLt::Describe(const 
 absl::Status CublasLt::PointAtScales(const Descriptors& descriptors,
                                      const MatrixView& weights) const {
   cublasLtMatmulDesc_t operation = descriptors.operation.get();
-  RETURN_IF_CUDA_ERROR(Set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weights.scales));
+  RETURN_IF_CUDA_ERROR(
+      Set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weights.library_scales));
   RETURN_IF_CUDA_ERROR(Set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, input_scales_.get()));
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Gemm>> CublasLt::Candidates(const Product& product,
-                                                       bool allow_split_sums) const {
+                                                       bool allow_split_sums, int count) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<Descriptors> descriptors, Describe(product));
   if (product.weights.fp8()) RETURN_IF_ERROR(PointAtScales(*descriptors, product.weights));
 
@@ -95,12 +95,11 @@ absl::StatusOr<std::vector<Gemm>> CublasLt::Candidates(const Product& product,
   RETURN_IF_CUDA_ERROR(
       Set(preference.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reductions));
 
-  cublasLtMatmulHeuristicResult_t suggestions[kSuggestions];
-  int count = 0;
+  std::vector<cublasLtMatmulHeuristicResult_t> suggestions(count);
   RETURN_IF_CUDA_ERROR(cublasLtMatmulAlgoGetHeuristic(
       handle_.get(), descriptors->operation.get(), descriptors->weights.get(),
       descriptors->input.get(), descriptors->output.get(), descriptors->output.get(),
-      preference.get(), kSuggestions, suggestions, &count));
+      preference.get(), count, suggestions.data(), &count));
 
   std::vector<Gemm> candidates;
   for (int i = 0; i < count; ++i) {
@@ -123,6 +122,11 @@ absl::Status CublasLt::Run(const Descriptors& descriptors, const cublasLtMatmulA
                                         input_codes_.get(), input_scales_.get(), stream));
     RETURN_IF_ERROR(PointAtScales(descriptors, weights));
     input = input_codes_.get();
+  }
+  const uint64_t tokens = product.tokens;
+  for (const Layout* layout : {&descriptors.input, &descriptors.output}) {
+    RETURN_IF_CUDA_ERROR(cublasLtMatrixLayoutSetAttribute(
+        layout->get(), CUBLASLT_MATRIX_LAYOUT_COLS, &tokens, sizeof(tokens)));
   }
   const bool activate = product.epilogue == Epilogue::kSwiGlu;
   void* output = activate ? gate_up_.get() : product.output;

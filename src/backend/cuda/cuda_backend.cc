@@ -1,8 +1,8 @@
 // Moves batches through a GPU.
 //
-// A small batch is one graph launch: its kernels read and write pinned host memory directly. A
-// large one is copied in and out on streams of its own, so that its copies overlap its neighbours'
-// compute.
+// A small batch from the host is one graph launch, whose kernels read and write pinned memory
+// directly. A large one is copied in and out on streams of its own, so that its copies overlap its
+// neighbours' compute.
 #include <algorithm>
 #include <array>
 
@@ -20,8 +20,8 @@ constexpr int64_t kDefaultBatchRows = 2048;
 constexpr int kSlots = 3;
 // From here on the copy engines pay for their extra launches.
 constexpr int64_t kMinRowsToStage = 65;
-// cudaMalloc packs smaller allocations into one block, and an IPC handle maps the whole block.
-constexpr int64_t kIpcGranularity = 2 * kMiB;
+// Each copy costs the host a few microseconds, as long as this many rows take to cross PCIe.
+constexpr int64_t kMinSpanRowsToStage = 16;
 
 // What one batch in flight owns.
 struct Slot {
@@ -78,6 +78,10 @@ absl::StatusOr<cudaDeviceProp> FindCard(int ordinal) {
         "%s has compute capability %d.%d, and bf16 needs 8.0", card.name, card.major, card.minor));
   }
   return card;
+}
+
+bool IsStaged(const RowSpan& span, int64_t batch_rows) {
+  return !span.on_device && batch_rows >= kMinRowsToStage && span.rows >= kMinSpanRowsToStage;
 }
 
 // Makes later work on `next` wait for what is on `first` now.
@@ -137,14 +141,11 @@ absl::Status CudaBackend::Start(const Batch& batch) {
   const int64_t rows = batch.rows();
   const std::vector<int>& buckets = mlp_->buckets();
   const int bucket = std::lower_bound(buckets.begin(), buckets.end(), rows) - buckets.begin();
-  const auto is_staged = [&](const RowSpan& span) {
-    return !span.on_device && rows >= kMinRowsToStage;
-  };
 
   RowTask* task = slot.tasks.get();
   std::byte* staged = slot.staging.get();
   for (RowSpan span : batch.spans) {
-    if (is_staged(span)) {
+    if (IsStaged(span, rows)) {
       RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(staged, span.input, BytesOf(span),
                                            cudaMemcpyHostToDevice, copy_in_.get()));
       span.input = span.output = staged;
@@ -162,7 +163,7 @@ absl::Status CudaBackend::Start(const Batch& batch) {
   RETURN_IF_ERROR(Follow(compute_, slot.computed, copy_out_));
   task = slot.tasks.get();
   for (const RowSpan& span : batch.spans) {
-    if (is_staged(span)) {
+    if (IsStaged(span, rows)) {
       RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(span.output, task->output, BytesOf(span),
                                            cudaMemcpyDeviceToHost, copy_out_.get()));
     }
@@ -172,22 +173,21 @@ absl::Status CudaBackend::Start(const Batch& batch) {
   return absl::OkStatus();
 }
 
-// True if the batch is one array of bf16 MLP rows on the device, with room for its padding.
-bool IsDense(const Batch& batch, int padded_rows) {
-  const auto plain = [&](const RowSpan& span) {
-    return span.dtype == DType::kBf16 && span.scope == Scope::kMlp &&
-           (!span.on_device || span.rows == padded_rows);
-  };
-  return std::all_of(batch.spans.begin(), batch.spans.end(), plain);
-}
-
 absl::Status CudaBackend::Compute(const Batch& batch, Slot& slot, int bucket, bool any_staged) {
   RowTask* tasks = slot.tasks.get();
+  const int rows = batch.rows();
+  // Staged spans lie end to end, whereas a span of the caller's device memory must be alone.
+  const bool one_plain_array =
+      std::all_of(batch.spans.begin(), batch.spans.end(), [&](const RowSpan& span) {
+        return span.dtype == DType::kBf16 && span.scope == Scope::kMlp &&
+               (span.on_device ? batch.spans.size() == 1 : IsStaged(span, rows));
+      });
+  std::optional plain = DeviceMlp::PlainRows{tasks->input, tasks->output, rows};
+  if (!one_plain_array || !mlp_->CanUseInPlace(*plain)) plain.reset();
+
   const int padded_rows = mlp_->buckets()[bucket];
   const bool small = padded_rows <= kSmallBatchRows;
-  const bool dense =
-      IsDense(batch, padded_rows) && mlp_->CanEnqueueDense(bucket, tasks->input, tasks->output);
-  const bool copy_tasks = !small && !dense;
+  const bool copy_tasks = !small && (!plain || mlp_->ReadsTasksOfPlainRows());
   if (copy_tasks) {
     RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(slot.device_tasks.get(), tasks,
                                          padded_rows * sizeof(RowTask), cudaMemcpyHostToDevice,
@@ -195,8 +195,10 @@ absl::Status CudaBackend::Compute(const Batch& batch, Slot& slot, int bucket, bo
   }
   if (any_staged || copy_tasks) RETURN_IF_ERROR(Follow(copy_in_, slot.copied_in, compute_));
 
-  if (dense) return mlp_->EnqueueDense(batch.layer, bucket, tasks->input, tasks->output);
-  if (!small) return mlp_->Enqueue(batch.layer, bucket, slot.device_tasks.get(), tasks);
+  if (plain || !small) {
+    return mlp_->Enqueue(batch.layer, bucket, copy_tasks ? slot.device_tasks.get() : tasks, tasks,
+                         plain);
+  }
   RETURN_IF_CUDA_ERROR(cudaGraphLaunch(slot.graphs[batch.layer][bucket].get(), compute_.get()));
   return absl::OkStatus();
 }
@@ -218,7 +220,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> CudaBackend::AllocateHostMemory(int64
 absl::StatusOr<SharedDeviceMemory> CudaBackend::AllocateSharedDeviceMemory(int64_t bytes) {
   RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
   ASSIGN_OR_RETURN(DeviceArray<std::byte> memory,
-                   AllocateOnDevice<std::byte>(RoundUp(bytes, kIpcGranularity)));
+                   AllocateOnDevice<std::byte>(RoundUp(bytes, kSharedMemoryGranularity)));
   cudaIpcMemHandle_t handle;
   RETURN_IF_CUDA_ERROR(cudaIpcGetMemHandle(&handle, memory.get()));
   char bus_id[32];

@@ -62,18 +62,22 @@ absl::StatusOr<std::unique_ptr<DeviceMlp>> DeviceMlp::Create(const Model& model,
 
   auto mlp = std::make_unique<DeviceMlp>();
   mlp->stream_ = stream;
+  mlp->fp8_activations_ = options.fp8_activations;
   mlp->hidden_ = model.spec.hidden;
   mlp->epsilon_ = model.spec.norm_epsilon;
   mlp->swiglu_limit_ = model.spec.swiglu_limit;
   mlp->buckets_ = BucketsUpTo(options.max_batch_rows);
   ThreadPool pool(options.threads);
-  ASSIGN_OR_RETURN(mlp->layers_, UploadLayers(model, fp8, ordinal, pool));
+  const WeightFormat format = options.fp8_activations ? WeightFormat::kFp8ForLibrary
+                              : fp8                   ? WeightFormat::kFp8
+                                                      : WeightFormat::kBf16;
+  ASSIGN_OR_RETURN(mlp->layers_, UploadLayers(model, format, ordinal, pool));
 
   const int64_t rows = mlp->buckets_.back();
   const MatrixView& down = mlp->layers_[0].down.view;
   ASSIGN_OR_RETURN(mlp->input_, AllocateOnDevice<Bf16>(rows * down.rows));
   ASSIGN_OR_RETURN(mlp->activations_, AllocateOnDevice<Bf16>(rows * down.cols));
-  ASSIGN_OR_RETURN(mlp->output_, AllocateOnDevice<float>(rows * down.rows));
+  ASSIGN_OR_RETURN(mlp->output_, AllocateOnDevice<float>(kMaxParts * rows * down.rows));
   ASSIGN_OR_RETURN(mlp->cublas_, CublasLt::Create(mlp->layers_[0].gate_up.view, rows));
   RETURN_IF_ERROR(mlp->Tune(model, options, card, pool));
   return mlp;
@@ -92,15 +96,28 @@ absl::Status DeviceMlp::Tune(const Model& model, const BackendOptions& options,
                              const cudaDeviceProp& card, ThreadPool& pool) {
   const auto tune = [&](Tuner& tuner, Epilogue epilogue, int bucket) -> absl::StatusOr<Gemm> {
     const Product product = MakeProduct(0, buckets_[bucket], epilogue);
-    const bool fp8_input = options.fp8_activations && product.tokens > kSmallBatchRows;
+    const bool small = product.tokens <= kSmallBatchRows;
+    const bool fp8_input = options.fp8_activations && !small;
+    const bool own = IsHopper(card) && !fp8_input;
     std::vector<Gemm> candidates;
-    if (IsHopper(card) && !fp8_input) {
-      candidates = HopperCandidates(product, card.multiProcessorCount);
+    const auto add = [&](const std::vector<Gemm>& more) {
+      candidates.insert(candidates.end(), more.begin(), more.end());
+    };
+    if (own) {
+      // The down product has too few rows to keep every multiprocessor busy, unless its sums are
+      // cut. To keep its bits it must then be cut at every size, which rules out cuBLASLt: worth it
+      // only for FP8 weights, which cuBLASLt cannot take anyway.
+      const int parts =
+          epilogue == Epilogue::kF32 ? std::min(kMaxParts, product.weights.cols / kColumnBlock) : 1;
+      const int count = small || fp8() ? 4 : 2;
+      if (!fp8()) add(HopperCandidates(product, 1, card.multiProcessorCount, count));
+      if (fp8() || !options.batch_invariant)
+        add(HopperCandidates(product, parts, card.multiProcessorCount, count));
     }
     if (!fp8() || fp8_input) {
       ASSIGN_OR_RETURN(const std::vector<Gemm> library,
-                       cublas_->Candidates(product, !options.batch_invariant));
-      candidates.insert(candidates.end(), library.begin(), library.end());
+                       cublas_->Candidates(product, !options.batch_invariant, own ? 3 : 8));
+      add(library);
     }
     return tuner.Choose(
         product, std::move(candidates),
@@ -125,18 +142,25 @@ absl::Status DeviceMlp::Tune(const Model& model, const BackendOptions& options,
   ASSIGN_OR_RETURN(const ExactRows outputs, ReferenceMultiply(*layer.down, activations, pool));
   ASSIGN_OR_RETURN(Tuner second, Tuner::Create(MakeProduct(0, buckets_.back(), Epilogue::kF32),
                                                activations, outputs, stream_));
-  down_to_bf16_.resize(buckets_.size());
+
   for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
     ASSIGN_OR_RETURN(down_.emplace_back(), tune(second, Epilogue::kF32, bucket));
-    if (buckets_[bucket] <= kSmallBatchRows) continue;
-    ASSIGN_OR_RETURN(down_to_bf16_[bucket], tune(second, Epilogue::kBf16, bucket));
+    if (fp8()) continue;
+    ASSIGN_OR_RETURN(down_to_bf16_.emplace_back(), tune(second, Epilogue::kBf16, bucket));
   }
   batch_invariant_ = first.batch_invariant() && second.batch_invariant();
   return absl::OkStatus();
 }
 
-absl::Status DeviceMlp::Enqueue(int layer, int bucket, const RowTask* tasks,
-                                RowTask* results) const {
+bool DeviceMlp::CanUseInPlace(const PlainRows& rows) const {
+  // cuBLASLt's suggestions assume this alignment.
+  const auto aligned = [](const void* at) { return reinterpret_cast<uintptr_t>(at) % 256 == 0; };
+  return !fp8_activations_ && hidden_ % kColumnBlock == 0 && aligned(rows.input) &&
+         aligned(rows.output);
+}
+
+absl::Status DeviceMlp::Enqueue(int layer, int bucket, const RowTask* tasks, RowTask* results,
+                                const std::optional<PlainRows>& plain) const {
   const DeviceLayer& weights = layers_[layer];
   const int tokens = buckets_[bucket];
   const BatchRows rows{tasks,
@@ -144,27 +168,25 @@ absl::Status DeviceMlp::Enqueue(int layer, int bucket, const RowTask* tasks,
                        tokens,
                        weights.down.view.rows,
                        {hidden_, epsilon_, weights.input_norm.get(), weights.output_norm.get()}};
-  RETURN_IF_CUDA_ERROR(LaunchPrepareRows(rows, input_.get(), stream_));
-  RETURN_IF_ERROR(gate_up_[bucket].run(MakeProduct(layer, tokens, Epilogue::kSwiGlu), stream_));
-  RETURN_IF_ERROR(down_[bucket].run(MakeProduct(layer, tokens, Epilogue::kF32), stream_));
-  RETURN_IF_CUDA_ERROR(LaunchFinishRows(rows, output_.get(), stream_));
-  return absl::OkStatus();
-}
 
-bool DeviceMlp::CanEnqueueDense(int bucket, const void* input, const void* output) const {
-  // cuBLASLt's suggestions assume this alignment.
-  const auto aligned = [](const void* at) { return reinterpret_cast<uintptr_t>(at) % 256 == 0; };
-  return down_to_bf16_[bucket].run && hidden_ % kColumnBlock == 0 && aligned(input) &&
-         aligned(output);
-}
-
-absl::Status DeviceMlp::EnqueueDense(int layer, int bucket, const void* input, void* output) const {
-  Product gate_up = MakeProduct(layer, buckets_[bucket], Epilogue::kSwiGlu);
-  gate_up.input = static_cast<const Bf16*>(input);
-  Product down = MakeProduct(layer, buckets_[bucket], Epilogue::kBf16);
-  down.output = output;
+  Product gate_up = MakeProduct(layer, tokens, Epilogue::kSwiGlu);
+  if (plain) {
+    gate_up.input = reinterpret_cast<const Bf16*>(plain->input);
+    gate_up.tokens = plain->count;
+  } else {
+    RETURN_IF_CUDA_ERROR(LaunchPrepareRows(rows, input_.get(), stream_));
+  }
   RETURN_IF_ERROR(gate_up_[bucket].run(gate_up, stream_));
-  return down_to_bf16_[bucket].run(down, stream_);
+
+  if (plain && !ReadsTasksOfPlainRows()) {
+    Product down = MakeProduct(layer, plain->count, Epilogue::kBf16);
+    down.output = plain->output;
+    return down_to_bf16_[bucket].run(down, stream_);
+  }
+  RETURN_IF_ERROR(down_[bucket].run(MakeProduct(layer, tokens, Epilogue::kF32), stream_));
+  const PartialSums sums{output_.get(), down_[bucket].parts, int64_t{tokens} * rows.stride};
+  RETURN_IF_CUDA_ERROR(LaunchFinishRows(rows, sums, stream_));
+  return absl::OkStatus();
 }
 
 }  // namespace glm_offload::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backend/backend.h"
@@ -26,13 +27,19 @@ class DeviceMlp {
   bool fp8() const { return layers_[0].down.view.fp8(); }
   bool batch_invariant() const { return batch_invariant_; }
 
-  // Computes one task for each row of the bucket. Overflows are flagged in `results`.
-  absl::Status Enqueue(int layer, int bucket, const RowTask* tasks, RowTask* results) const;
+  // Rows of bf16 in device memory whose MLP is wanted, which the products can use where they lie.
+  struct PlainRows {
+    const std::byte* input = nullptr;
+    std::byte* output = nullptr;
+    int count = 0;
+  };
+  bool CanUseInPlace(const PlainRows& rows) const;
 
-  // The same for plain bf16 MLP rows in device memory, which need no kernel before or after the
-  // products. Both buffers hold the whole bucket.
-  bool CanEnqueueDense(int bucket, const void* input, const void* output) const;
-  absl::Status EnqueueDense(int layer, int bucket, const void* input, void* output) const;
+  // Computes one task for each row of the bucket, and flags overflows in `results`. `plain` may
+  // describe the same rows, to spare the kernels before and after the products.
+  absl::Status Enqueue(int layer, int bucket, const RowTask* tasks, RowTask* results,
+                       const std::optional<PlainRows>& plain = {}) const;
+  bool ReadsTasksOfPlainRows() const { return fp8(); }
 
  private:
   Product MakeProduct(int layer, int tokens, Epilogue epilogue) const;
@@ -52,7 +59,8 @@ class DeviceMlp {
   // By bucket.
   std::vector<Gemm> gate_up_;
   std::vector<Gemm> down_;
-  std::vector<Gemm> down_to_bf16_;
+  std::vector<Gemm> down_to_bf16_;  // Empty with FP8 weights, whose sums come in parts.
+  bool fp8_activations_ = false;
   bool batch_invariant_ = true;
 };
 

@@ -37,9 +37,32 @@ absl::Status StageFp8Rows(const WeightMatrix& source, int64_t first, int64_t cou
   return absl::OkStatus();
 }
 
+// Keeps as few of the scales [column block][row] as say the same. Reading all of them would add 3%
+// to the time of a small batch.
+absl::Status UploadScales(const std::vector<float>& scales, DeviceMatrix& matrix) {
+  MatrixView& view = matrix.view;
+  bool same_along_rows = true;
+  bool same_within_groups = true;
+  for (size_t at = 0; at < scales.size(); ++at) {
+    same_along_rows &= scales[at] == scales[at % view.rows];
+    same_within_groups &= scales[at] == scales[at / kInterleave * kInterleave];
+  }
+  view.rows_per_scale = same_within_groups ? kInterleave : 1;
+  view.scales_per_row = same_along_rows ? 1 : view.cols / kColumnBlock;
+  std::vector<float> kept;
+  for (int row = 0; row < view.rows; row += view.rows_per_scale) {
+    for (int block = 0; block < view.scales_per_row; ++block)
+      kept.push_back(scales[block * view.rows + row]);
+  }
+  ASSIGN_OR_RETURN(matrix.scales, UploadArray(kept));
+  view.scales = matrix.scales.get();
+  return absl::OkStatus();
+}
+
 // Uploads one matrix, or two with their rows interleaved.
-absl::StatusOr<DeviceMatrix> Upload(const Sources& sources, bool fp8, int ordinal,
+absl::StatusOr<DeviceMatrix> Upload(const Sources& sources, WeightFormat format, int ordinal,
                                     ThreadPool& pool) {
+  const bool fp8 = format != WeightFormat::kBf16;
   DeviceMatrix matrix;
   MatrixView& view = matrix.view;
   view.rows = RoundUp(sources[0]->rows(), kColumnBlock) * std::ssize(sources);
@@ -66,8 +89,11 @@ absl::StatusOr<DeviceMatrix> Upload(const Sources& sources, bool fp8, int ordina
     return CopyToDevice(matrix.values.get() + copy * staged.size(), staged.data(), staged.size());
   }));
 
-  ASSIGN_OR_RETURN(matrix.scales, UploadArray(scales));
-  view.scales = matrix.scales.get();
+  if (fp8) RETURN_IF_ERROR(UploadScales(scales, matrix));
+  if (format == WeightFormat::kFp8ForLibrary) {
+    ASSIGN_OR_RETURN(matrix.library_scales, UploadArray(scales));
+    view.library_scales = matrix.library_scales.get();
+  }
   return matrix;
 }
 
@@ -87,17 +113,17 @@ bool CanStayFp8(const Model& model) {
 int64_t DeviceWeightBytes(const Model& model, bool fp8) {
   const int64_t weights = 3 * RoundUp(model.spec.hidden, kColumnBlock) *
                           RoundUp(model.spec.intermediate, kColumnBlock) * std::ssize(model.layers);
-  return fp8 ? weights + weights / kColumnBlock * sizeof(float) : weights * sizeof(Bf16);
+  return fp8 ? weights : weights * sizeof(Bf16);
 }
 
-absl::StatusOr<std::vector<DeviceLayer>> UploadLayers(const Model& model, bool fp8, int ordinal,
-                                                      ThreadPool& pool) {
+absl::StatusOr<std::vector<DeviceLayer>> UploadLayers(const Model& model, WeightFormat format,
+                                                      int ordinal, ThreadPool& pool) {
   std::vector<DeviceLayer> layers;
   for (const LayerWeights& source : model.layers) {
     DeviceLayer& layer = layers.emplace_back();
     ASSIGN_OR_RETURN(layer.gate_up,
-                     Upload({source.gate.get(), source.up.get()}, fp8, ordinal, pool));
-    ASSIGN_OR_RETURN(layer.down, Upload({source.down.get()}, fp8, ordinal, pool));
+                     Upload({source.gate.get(), source.up.get()}, format, ordinal, pool));
+    ASSIGN_OR_RETURN(layer.down, Upload({source.down.get()}, format, ordinal, pool));
     ASSIGN_OR_RETURN(layer.input_norm, UploadArray(source.input_norm));
     ASSIGN_OR_RETURN(layer.output_norm, UploadArray(source.output_norm));
   }

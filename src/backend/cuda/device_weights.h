@@ -12,6 +12,7 @@ namespace glm_offload::cuda {
 struct DeviceMatrix {
   DeviceArray<std::byte> values;
   DeviceArray<float> scales;
+  DeviceArray<float> library_scales;
   MatrixView view;
 };
 
@@ -22,12 +23,19 @@ struct DeviceLayer {
   DeviceArray<float> output_norm;
 };
 
+enum class WeightFormat {
+  kBf16,
+  kFp8,
+  kFp8ForLibrary,  // With a second table of scales, for cuBLASLt.
+};
+
 // True if every matrix is FP8 with scales that the device layout can express.
 bool CanStayFp8(const Model& model);
 
+// Not counting scales and norms.
 int64_t DeviceWeightBytes(const Model& model, bool fp8);
 
-absl::StatusOr<std::vector<DeviceLayer>> UploadLayers(const Model& model, bool fp8, int ordinal,
-                                                      ThreadPool& pool);
+absl::StatusOr<std::vector<DeviceLayer>> UploadLayers(const Model& model, WeightFormat format,
+                                                      int ordinal, ThreadPool& pool);
 
 }  // namespace glm_offload::cuda

@@ -37,11 +37,11 @@ __global__ void __launch_bounds__(kThreads) PrepareRows(BatchRows rows, Bf16* ml
   PrepareRow(ThreadBlock(), task, rows.constants, mlp_input + int64_t{blockIdx.x} * rows.stride);
 }
 
-__global__ void __launch_bounds__(kThreads) FinishRows(BatchRows rows, const float* mlp_output) {
+__global__ void __launch_bounds__(kThreads) FinishRows(BatchRows rows, PartialSums mlp_output) {
   const RowTask task = rows.tasks[blockIdx.x];
   AwaitPreviousKernel();
   if (task.input == nullptr) return;
-  const float* row = mlp_output + int64_t{blockIdx.x} * rows.stride;
+  const PartialSums row = mlp_output + int64_t{blockIdx.x} * rows.stride;
   if (FinishRow(ThreadBlock(), task, rows.constants, row)) {
     rows.results[blockIdx.x].overflowed_f16 = true;
   }
@@ -102,7 +102,8 @@ cudaError_t LaunchPrepareRows(const BatchRows& rows, Bf16* mlp_input, cudaStream
   return Launch(PrepareRows, {rows.count, kThreads}, stream, rows, mlp_input);
 }
 
-cudaError_t LaunchFinishRows(const BatchRows& rows, const float* mlp_output, cudaStream_t stream) {
+cudaError_t LaunchFinishRows(const BatchRows& rows, const PartialSums& mlp_output,
+                             cudaStream_t stream) {
   return Launch(FinishRows, {rows.count, kThreads}, stream, rows, mlp_output);
 }
 

@@ -10,14 +10,17 @@
 
 namespace glm_offload::cuda {
 
-// Runs products of one shape and epilogue, without allocating. For one thread and stream at a time.
+// Runs products like the one that it was made for, or with fewer tokens, without allocating. For
+// one thread and stream at a time.
 struct Gemm {
   std::string name;
   std::function<absl::Status(const Product&, cudaStream_t)> run;
+  int parts = 1;  // Of each sum, with Epilogue::kF32.
 };
 
-// Our own kernel, with the tiles that are plausible for `product`.
-std::vector<Gemm> HopperCandidates(const Product& product, int multiprocessors);
+// Our own kernel, with the `count` tiles that look best for `product`.
+std::vector<Gemm> HopperCandidates(const Product& product, int parts, int multiprocessors,
+                                   int count);
 
 // cuBLASLt and the scratch memory that its products share. It must outlive its candidates.
 class CublasLt {
@@ -28,7 +31,8 @@ class CublasLt {
 
   // The library's suggestions, best first. For FP8 weights they round the input to FP8 too.
   // Splitting a sum among thread blocks makes its bits depend on the split.
-  absl::StatusOr<std::vector<Gemm>> Candidates(const Product& product, bool allow_split_sums) const;
+  absl::StatusOr<std::vector<Gemm>> Candidates(const Product& product, bool allow_split_sums,
+                                               int count) const;
 
  private:
   struct Descriptors;

@@ -1,9 +1,11 @@
 // A GEMM for Hopper with the activation fused and FP8 weights decoded in registers.
 //
 // The weights are the tensor cores' 64-row operand and the tokens the narrow one, so a small batch
-// wastes little. One thread streams tiles into a ring in shared memory, starting on the weights
-// while the previous kernel still runs; one to three warpgroups multiply them. Every output sums
-// its columns in order, 16 at a time, whatever the tile: that is what makes it batch-invariant.
+// wastes little. One thread streams weights into a ring in shared memory, even while the previous
+// kernel still runs, and another adds the input; one to three warpgroups multiply them. Every
+// output sums its columns in order, 16 at a time, whatever the tile: that is what makes it
+// batch-invariant.
+#include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
 #include <iterator>
@@ -20,105 +22,128 @@ constexpr int kRowBytes = 128;  // The width of a swizzled box.
 constexpr int kBf16PerRow = kRowBytes / sizeof(Bf16);
 constexpr int kStepsPerRow = kBf16PerRow / 16;
 constexpr int kSwizzleAlignment = 1024;
+constexpr int kBarrierPairBytes = 2 * sizeof(uint64_t);
 
 struct Params {
   CUtensorMap weights;
   CUtensorMap input;
-  CUtensorMap scales;
+
   Product product;
   HopperTile tile;
 };
 
-// The state of one thread's walk round the ring.
-template <int kTokens, bool kFp8>
-struct Ring {
-  uint32_t tiles;
-  uint32_t barriers;
-  int warpgroups;
-  int stages;
-  int stage = 0;
-  int phase = 0;
+template <bool kFp8>
+constexpr int kInputBoxes = kFp8 ? 2 : 1;
+template <bool kFp8>
+constexpr int kStageCols = kInputBoxes<kFp8>* kBf16PerRow;
 
-  __device__ uint32_t weights() const {
-    return tiles + stage * HopperStageBytes(warpgroups, kTokens, kFp8);
-  }
+// One thread's walk round the ring.
+template <int kTokens, bool kFp8>
+class Ring {
+ public:
+  __device__ Ring(uint32_t tiles, uint32_t barriers, const HopperTile& tile)
+      : first_tile_(tiles),
+        first_barrier_(barriers),
+        end_barrier_(barriers + tile.stages * kBarrierPairBytes),
+        weight_bytes_(tile.rows * kRowBytes),
+        tile_(tiles),
+        barrier_(barriers) {}
+
+  __device__ uint32_t weights() const { return tile_; }
   __device__ uint32_t input(int box) const {
-    return weights() + (warpgroups * kRowsPerWarpgroup + box * kTokens) * kRowBytes;
+    return tile_ + weight_bytes_ + box * kTokens * kRowBytes;
   }
-  __device__ uint32_t scales() const { return input(2); }
-  __device__ uint32_t full() const { return barriers + stage * 16; }
-  __device__ uint32_t empty() const { return full() + 8; }
+  __device__ uint32_t full() const { return barrier_; }
+  __device__ uint32_t empty() const { return barrier_ + sizeof(uint64_t); }
+  __device__ void AwaitFull() const { ptx::AwaitPhase(full(), phase_); }
+  __device__ void AwaitEmpty() const { ptx::AwaitPhase(empty(), phase_ ^ 1); }
+
   __device__ void Advance() {
-    if (++stage == stages) {
-      stage = 0;
-      phase ^= 1;
+    tile_ = input(kInputBoxes<kFp8>);
+    barrier_ += kBarrierPairBytes;
+    if (barrier_ == end_barrier_) {
+      tile_ = first_tile_;
+      barrier_ = first_barrier_;
+      phase_ ^= 1;
     }
   }
+
+ private:
+  uint32_t first_tile_;
+  uint32_t first_barrier_;
+  uint32_t end_barrier_;
+  uint32_t weight_bytes_;
+  uint32_t tile_;
+  uint32_t barrier_;
+  int phase_ = 0;
 };
 
-// Calls visit(first_row, first_token) for this block's tiles. Tokens vary fastest, so that blocks
-// that run together read the same weights.
+struct Work {
+  int row;
+  int token;
+  int part;
+  int first_col;
+  int end_col;
+};
+
+// Calls visit(work) for this block's share. Tokens vary fastest, so that blocks that run together
+// read the same weights.
 template <int kTokens, typename Visit>
-__device__ void ForEachTile(const Params& params, Visit visit) {
-  const int cluster = params.tile.cluster;
-  const int tile_rows = params.tile.warpgroups * kRowsPerWarpgroup;
+__device__ void ForEachWork(const Params& params, Visit visit) {
+  const HopperTile& tile = params.tile;
+  const int cols = params.product.weights.cols;
   const int token_tiles = (params.product.tokens + kTokens - 1) / kTokens;
-  for (int item = blockIdx.x / cluster;; item += gridDim.x / cluster) {
-    const int cluster_row = item / token_tiles * cluster * tile_rows;
+  for (int item = blockIdx.x / tile.cluster;; item += gridDim.x / tile.cluster) {
+    const int part = item / token_tiles % tile.parts;
+    const int cluster_row = item / token_tiles / tile.parts * tile.cluster * tile.rows;
     if (cluster_row >= params.product.weights.rows) return;
-    visit(cluster_row + blockIdx.x % cluster * tile_rows, item % token_tiles * kTokens);
+    visit(Work{cluster_row + static_cast<int>(blockIdx.x % tile.cluster) * tile.rows,
+               item % token_tiles * kTokens, part, FirstColumnOfPart(part, tile.parts, cols),
+               FirstColumnOfPart(part + 1, tile.parts, cols)});
   }
 }
 
-template <int kTokens, bool kFp8>
-__device__ void Produce(const Params& params, Ring<kTokens, kFp8> ring) {
-  constexpr int kInputBoxes = kFp8 ? 2 : 1;
-  constexpr int kStageCols = kInputBoxes * kBf16PerRow;
-  const int cols = params.product.weights.cols;
-  const int cluster = params.tile.cluster;
-  const int tile_rows = ring.warpgroups * kRowsPerWarpgroup;
-  const int stage_bytes = (tile_rows + kInputBoxes * kTokens) * kRowBytes +
-                          (kFp8 ? tile_rows * static_cast<int>(sizeof(float)) : 0);
-  const int my_tokens = blockIdx.x % cluster * (kTokens / cluster);
-  const uint64_t weight_policy = ptx::CachePolicy(/*read_once=*/params.product.tokens <= kTokens);
-  const uint64_t input_policy = ptx::CachePolicy(/*read_once=*/false);
-
-  const auto load_weights = [&](const Ring<kTokens, kFp8>& at, int row, int col) {
-    ptx::ArriveExpectingBytes(at.full(), stage_bytes);
-    ptx::LoadBox(at.weights(), params.weights, col, row, at.full(), weight_policy);
-    if (kFp8) {
-      ptx::LoadBox(at.scales(), params.scales, row, col / kColumnBlock, at.full(), weight_policy);
-    }
-  };
-
-  bool first_tile = true;
-  ForEachTile<kTokens>(params, [&](int row, int token) {
-    int prefetched_cols = 0;
-    if (first_tile) {
-      first_tile = false;
-      ptx::PrefetchMap(params.input);
-      for (auto ahead = ring; ahead.phase == 0 && prefetched_cols < cols; ahead.Advance()) {
-        load_weights(ahead, row, prefetched_cols);
-        prefetched_cols += kStageCols;
-      }
-      AwaitPreviousKernel();
-    }
-    for (int col = 0; col < cols; col += kStageCols, ring.Advance()) {
-      if (col >= prefetched_cols) {
-        ptx::AwaitPhase(ring.empty(), ring.phase ^ 1);
-        load_weights(ring, row, col);
-      }
-      for (int box = 0; box < kInputBoxes; ++box) {
-        const int box_col = col + box * kBf16PerRow;
-        if (cluster == 1) {
-          ptx::LoadBox(ring.input(box), params.input, box_col, token, ring.full(), input_policy);
-        } else {
-          ptx::BroadcastBox(ring.input(box) + my_tokens * kRowBytes, params.input, box_col,
-                            token + my_tokens, ring.full(), cluster);
-        }
-      }
+// Calls load(ring, work, col) for each stage, once it is free.
+template <int kTokens, bool kFp8, typename Load>
+__device__ void Produce(const Params& params, Ring<kTokens, kFp8> ring, int bytes, Load load) {
+  ForEachWork<kTokens>(params, [&](const Work& work) {
+#pragma unroll 1
+    for (int col = work.first_col; col < work.end_col; col += kStageCols<kFp8>, ring.Advance()) {
+      ring.AwaitEmpty();
+      ptx::ArriveExpectingBytes(ring.full(), bytes);
+      load(ring, work, col);
     }
   });
+}
+
+template <int kTokens, bool kFp8>
+__device__ void LoadWeights(const Params& params, const Ring<kTokens, kFp8>& start) {
+  const uint64_t policy = ptx::EvictFirst();
+  Produce(params, start, params.tile.rows * kRowBytes,
+          [&](const auto& ring, const Work& work, int col) {
+            ptx::LoadBox(ring.weights(), params.weights, col, work.row, ring.full(), policy);
+          });
+}
+
+template <int kTokens, bool kFp8>
+__device__ void LoadInput(const Params& params, const Ring<kTokens, kFp8>& start) {
+  const int cluster = params.tile.cluster;
+  const int my_tokens = blockIdx.x % cluster * (kTokens / cluster);
+  const uint64_t policy = ptx::EvictLast();
+  ptx::PrefetchMap(params.input);
+  // No output is stored before this input has arrived, so the one wait covers both.
+  AwaitPreviousKernel();
+  Produce(params, start, kInputBoxes<kFp8> * kTokens * kRowBytes,
+          [&](const auto& ring, const Work& work, int col) {
+            for (int box = 0; box < kInputBoxes<kFp8>; ++box, col += kBf16PerRow) {
+              if (cluster == 1) {
+                ptx::LoadBox(ring.input(box), params.input, col, work.token, ring.full(), policy);
+              } else {
+                ptx::BroadcastBox(ring.input(box) + my_tokens * kRowBytes, params.input, col,
+                                  work.token + my_tokens, ring.full(), cluster, policy);
+              }
+            }
+          });
 }
 
 // Two E4M3 codes to two bf16 weights, rounded exactly as the checkpoint reader rounds them.
@@ -144,13 +169,10 @@ __device__ void MultiplyStage(const Ring<kTokens, false>& ring, int warpgroup,
 }
 
 template <int kTokens, typename Release>
-__device__ void MultiplyStage(const Ring<kTokens, true>& ring, int /*warpgroup*/,
+__device__ void MultiplyStage(const Ring<kTokens, true>& ring, float2 scales,
                               float (&sums)[kTokens / 2], Release release_previous) {
   const int lane = threadIdx.x % 32;
   const int warp_row = threadIdx.x / 32 * 16;
-  const uint32_t scale_address = ring.scales() + (warp_row + lane / 4) * sizeof(float);
-  const float scales[2] = {ptx::LoadFloat(scale_address),
-                           ptx::LoadFloat(scale_address + 8 * sizeof(float))};
   uint32_t codes[4][4];
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
@@ -167,7 +189,7 @@ __device__ void MultiplyStage(const Ring<kTokens, true>& ring, int /*warpgroup*/
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t four = codes[2 * half + step / 2][step % 2 * 2 + i % 2];
-        weights[step][i] = DecodePair(four >> (i / 2 * 16), scales[i % 2]);
+        weights[step][i] = DecodePair(four >> (i / 2 * 16), i % 2 == 0 ? scales.x : scales.y);
         asm volatile("" : "+r"(weights[step][i])::"memory");
       }
     }
@@ -185,38 +207,39 @@ __device__ void MultiplyStage(const Ring<kTokens, true>& ring, int /*warpgroup*/
 // A warp has 16 rows. For each 8 tokens, a thread holds rows lane / 4 and 8 below it, for tokens
 // 2 * (lane % 4) and the next.
 template <int kTokens>
-__device__ void StoreTile(const Product& product, int warp_row, int first_token,
+__device__ void StoreTile(const Product& product, const Work& work, int warp_row,
                           const float (&sums)[kTokens / 2]) {
-  if (warp_row >= product.weights.rows) return;
   const int lane = threadIdx.x % 32;
   const int64_t width = OutputWidth(product.epilogue, product.weights.rows);
   // After the transpose, a thread holds two neighbouring outputs of one token.
-  const auto store_bf16 = [&](int token, int first_output, Bf16 even, Bf16 odd) {
-    const uint32_t pair = ptx::Transpose(even.bits | uint32_t{odd.bits} << 16);
-    Bf16* row = static_cast<Bf16*>(product.output) + (token + lane / 4) * width;
-    reinterpret_cast<uint32_t*>(row + first_output)[lane % 4] = pair;
+  const auto store_bf16 = [&](int group, int first_output, Bf16 even, Bf16 odd) {
+    const int token = work.token + lane / 4;
+    Bf16* row = static_cast<Bf16*>(product.output) + token * width + first_output + lane % 4 * 2;
+    ptx::StoreIf(token + group * 8 < product.tokens, row + group * 8 * width,
+                 ptx::Transpose(even.bits | uint32_t{odd.bits} << 16));
   };
+  // No branches, so that the groups' latencies overlap: the tensor cores idle meanwhile.
   const auto for_each_group = [&](auto store) {
 #pragma unroll
-    for (int group = 0; group < kTokens / 8; ++group) {
-      const int token = first_token + group * 8;
-      if (token < product.tokens) store(token, &sums[group * 4]);
-    }
+    for (int group = 0; group < kTokens / 8; ++group) store(group, &sums[group * 4]);
   };
   if (product.epilogue == Epilogue::kSwiGlu) {
-    for_each_group([&](int token, const float* four) {
-      store_bf16(token, warp_row / 2,
+    for_each_group([&](int group, const float* four) {
+      store_bf16(group, warp_row / 2,
                  Activate(ToBf16(four[0]), ToBf16(four[2]), product.swiglu_limit),
                  Activate(ToBf16(four[1]), ToBf16(four[3]), product.swiglu_limit));
     });
   } else if (product.epilogue == Epilogue::kBf16) {
-    for_each_group([&](int token, const float* four) {
-      store_bf16(token, warp_row, ToBf16(four[0]), ToBf16(four[1]));
-      store_bf16(token, warp_row + 8, ToBf16(four[2]), ToBf16(four[3]));
+    for_each_group([&](int group, const float* four) {
+      store_bf16(group, warp_row, ToBf16(four[0]), ToBf16(four[1]));
+      store_bf16(group, warp_row + 8, ToBf16(four[2]), ToBf16(four[3]));
     });
   } else {
-    for_each_group([&](int token, const float* four) {
-      float* out = static_cast<float*>(product.output) + (token + lane % 4 * 2) * width + warp_row +
+    for_each_group([&](int group, const float* four) {
+      const int token = work.token + group * 8;
+      if (token >= product.tokens) return;
+      float* out = static_cast<float*>(product.output) +
+                   (work.part * product.tokens + token + lane % 4 * 2) * width + warp_row +
                    lane / 4;
       out[0] = four[0];
       out[width] = four[1];
@@ -226,34 +249,65 @@ __device__ void StoreTile(const Product& product, int warp_row, int first_token,
   }
 }
 
+// The scales of a thread's two rows, read one stage ahead of their use.
+class ScaleReader {
+ public:
+  __device__ ScaleReader(const MatrixView& weights, int warp_row, int first_col)
+      : step_(weights.scale_step()) {
+    const int row = min(warp_row, weights.rows - 16) + threadIdx.x % 32 / 4;
+    upper_ = weights.ScalesOf(row) + first_col / kColumnBlock * step_;
+    lower_ = weights.ScalesOf(row + 8) + first_col / kColumnBlock * step_;
+    Next(/*more=*/true);
+  }
+
+  __device__ float2 Next(bool more) {
+    const float2 scales = next_;
+    if (more) next_ = {__ldg(upper_), __ldg(lower_)};
+    upper_ += step_;
+    lower_ += step_;
+    return scales;
+  }
+
+ private:
+  int step_;
+  const float* upper_;
+  const float* lower_;
+  float2 next_ = {};
+};
+
 template <int kTokens, bool kFp8>
-__device__ void Consume(const Params& params, Ring<kTokens, kFp8> ring, int warpgroup) {
-  const int cluster = params.tile.cluster;
-  const int thread = threadIdx.x % kWarpgroupThreads;
+__device__ void Consume(const Params& params, Ring<kTokens, kFp8> ring, int warp) {
+  const Product& product = params.product;
   // Every block of the cluster writes into this block's ring, so each must hear of a free stage.
-  const auto release = [&](uint32_t empty) {
-    if (cluster == 1) {
-      if (thread == 0) ptx::Arrive(empty);
-    } else if (thread < cluster) {
-      ptx::ArriveAtBlock(empty, thread);
-    }
-  };
-  ForEachTile<kTokens>(params, [&](int row, int token) {
+  const int thread = threadIdx.x % kWarpgroupThreads;
+  const bool releases = thread < params.tile.cluster;
+  const int row_in_tile = warp * 16;
+  ForEachWork<kTokens>(params, [&](const Work& work) {
+    const int warp_row = work.row + row_in_tile;
     float sums[kTokens / 2] = {};
-    ptx::AwaitSums(sums);
     uint32_t previous = 0;
+    const auto multiply = [&](auto weights_of_stage) {
+      ptx::AwaitSums(sums);
 #pragma unroll 1
-    for (int col = 0; col < params.product.weights.cols; col += kBf16PerRow * (kFp8 ? 2 : 1)) {
-      ptx::AwaitPhase(ring.full(), ring.phase);
-      MultiplyStage(ring, warpgroup, sums, [&] {
-        if (col > 0) release(previous);
-      });
-      previous = ring.empty();
-      ring.Advance();
+      for (int col = work.first_col; col < work.end_col; col += kStageCols<kFp8>, ring.Advance()) {
+        const auto weights = weights_of_stage(col + kStageCols<kFp8> < work.end_col);
+        ring.AwaitFull();
+        MultiplyStage(ring, weights, sums,
+                      [&] { ptx::ArriveAtBlock(previous, thread, releases && previous != 0); });
+        previous = ring.empty();
+      }
+      ptx::AwaitSums(sums);
+    };
+    if constexpr (kFp8) {
+      ScaleReader scales(product.weights, warp_row, work.first_col);
+      multiply([&](bool more) { return scales.Next(more); });
+    } else {
+      multiply([&](bool) { return warp / 4; });
     }
-    ptx::AwaitSums(sums);
-    release(previous);
-    StoreTile<kTokens>(params.product, row + threadIdx.x / 32 * 16, token, sums);
+    ptx::ArriveAtBlock(previous, thread, releases);
+    if (row_in_tile < params.tile.rows && warp_row < product.weights.rows) {
+      StoreTile<kTokens>(product, work, warp_row, sums);
+    }
   });
 }
 
@@ -263,51 +317,53 @@ __global__ void __launch_bounds__((HopperMaxWarpgroups(kTokens) + 1) * kWarpgrou
   extern __shared__ std::byte shared[];
   __shared__ uint64_t barriers[2 * kHopperMaxStages];
   const HopperTile& tile = params.tile;
-  const Ring<kTokens, kFp8> ring{
-      (ptx::SharedAddress(shared) + kSwizzleAlignment - 1) / kSwizzleAlignment * kSwizzleAlignment,
-      ptx::SharedAddress(barriers), tile.warpgroups, tile.stages};
+  const int warpgroups = CeilDiv(tile.rows, kRowsPerWarpgroup);
+  const Ring<kTokens, kFp8> ring(RoundUp(ptx::SharedAddress(shared), kSwizzleAlignment),
+                                 ptx::SharedAddress(barriers), tile);
   if (threadIdx.x < tile.stages) {
-    auto mine = ring;
-    mine.stage = threadIdx.x;
-    ptx::InitBarrier(mine.full(), 1);
-    ptx::InitBarrier(mine.empty(), tile.warpgroups * tile.cluster);
+    ptx::InitBarrier(ring.full() + threadIdx.x * kBarrierPairBytes, /*arrivals=*/2);
+    ptx::InitBarrier(ring.empty() + threadIdx.x * kBarrierPairBytes, warpgroups * tile.cluster);
     ptx::PublishBarriers();
   }
+  if (threadIdx.x == 32) ptx::PrefetchMap(params.weights);
   LetNextKernelStart();
   tile.cluster == 1 ? __syncthreads() : ptx::SyncCluster();
 
   // Wide tiles take the producer's registers for their sums.
   constexpr bool kWide = HopperMaxWarpgroups(kTokens) == 2;
-  const int warpgroup = __shfl_sync(~0U, threadIdx.x / kWarpgroupThreads, 0);
-  if (warpgroup == tile.warpgroups) {
+  // The shuffle tells the compiler that a warp agrees, so the ring stays in uniform registers.
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  if (warp / 4 == warpgroups) {
     if (kWide) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x % kWarpgroupThreads == 0) Produce(params, ring);
+    if (threadIdx.x % kWarpgroupThreads == 0) LoadWeights(params, ring);
+    if (threadIdx.x % kWarpgroupThreads == 32) LoadInput(params, ring);
   } else {
     if (kWide) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Consume(params, ring, warpgroup);
+    Consume(params, ring, warp);
   }
   // A block must outlive its neighbours' arrivals at its barriers.
   __syncwarp();
   if (tile.cluster > 1) ptx::SyncCluster();
 }
 
-cudaError_t DescribeMatrix(CUtensorMap& map, CUtensorMapDataType type, int element_bytes,
-                           const void* values, int rows, int cols, int box_rows, int box_cols) {
+// For boxes of `box_rows` rows of kRowBytes each.
+cudaError_t DescribeMatrix(CUtensorMap& map, const MatrixView& matrix, int box_rows) {
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (encode == nullptr) return cudaErrorCallRequiresNewerDriver;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cols), static_cast<cuuint64_t>(rows)};
+  const cuuint32_t element_bytes = matrix.fp8() ? 1 : sizeof(Bf16);
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.cols),
+                              static_cast<cuuint64_t>(matrix.rows)};
   const cuuint64_t row_bytes = sizes[0] * element_bytes;
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t box[] = {kRowBytes / element_bytes, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   return static_cast<cudaError_t>(
-      encode(&map, type, 2, const_cast<void*>(values), sizes, &row_bytes, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
-             type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? CU_TENSOR_MAP_SWIZZLE_NONE
-                                                     : CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, matrix.fp8() ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+             2, const_cast<void*>(matrix.values), sizes, &row_bytes, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }
 
@@ -318,7 +374,10 @@ auto FindKernel(int tile_tokens, bool fp8) -> void (*)(Params) {
   } else {
     constexpr int kTokens = kHopperTileTokens[kIndex];
     if (tile_tokens != kTokens) return FindKernel<kIndex + 1>(tile_tokens, fp8);
-    return fp8 ? HopperGemm<kTokens, true> : HopperGemm<kTokens, false>;
+    if constexpr (kTokens <= HopperMaxTileTokens(/*fp8=*/true)) {
+      if (fp8) return HopperGemm<kTokens, true>;
+    }
+    return fp8 ? nullptr : HopperGemm<kTokens, false>;
   }
 }
 
@@ -326,36 +385,25 @@ auto FindKernel(int tile_tokens, bool fp8) -> void (*)(Params) {
 
 cudaError_t LaunchHopperGemm(const Product& product, const HopperTile& tile, cudaStream_t stream) {
   const MatrixView& weights = product.weights;
-  const int tile_rows = tile.warpgroups * kRowsPerWarpgroup;
-  const int weight_bytes = weights.fp8() ? 1 : 2;
   Params params{.product = product, .tile = tile};
-  cudaError_t error = DescribeMatrix(
-      params.weights,
-      weights.fp8() ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-      weight_bytes, weights.values, weights.rows, weights.cols, tile_rows,
-      kRowBytes / weight_bytes);
+  cudaError_t error = DescribeMatrix(params.weights, weights, tile.rows);
   if (error != cudaSuccess) return error;
-  error =
-      DescribeMatrix(params.input, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizeof(Bf16), product.input,
-                     product.tokens, weights.cols, tile.tokens / tile.cluster, kBf16PerRow);
+  error = DescribeMatrix(params.input, {product.input, product.tokens, weights.cols},
+                         tile.tokens / tile.cluster);
   if (error != cudaSuccess) return error;
-  if (weights.fp8()) {
-    error = DescribeMatrix(params.scales, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, sizeof(float),
-                           weights.scales, weights.cols / kColumnBlock, weights.rows, 1, tile_rows);
-    if (error != cudaSuccess) return error;
-  }
 
   const auto kernel = FindKernel(tile.tokens, weights.fp8());
   error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                kHopperSharedBytes + kSwizzleAlignment);
   if (error != cudaSuccess) return error;
-  // Handing registers over takes a whole warpgroup; otherwise the producer is a single warp.
-  const int producer_threads = HopperMaxWarpgroups(tile.tokens) == 2 ? kWarpgroupThreads : 32;
+  // Handing registers over takes a whole warpgroup; otherwise two warps do.
+  const int producer_threads = HopperMaxWarpgroups(tile.tokens) == 2 ? kWarpgroupThreads : 64;
+  const int consumer_threads = CeilDiv(tile.rows, kRowsPerWarpgroup) * kWarpgroupThreads;
   const int ring_bytes =
-      tile.stages * HopperStageBytes(tile.warpgroups, tile.tokens, weights.fp8());
+      tile.stages * HopperStageBytes(tile, weights.fp8()) + HopperSlackBytes(tile);
   return Launch(kernel,
-                {tile.blocks, tile.warpgroups * kWarpgroupThreads + producer_threads,
-                 ring_bytes + kSwizzleAlignment, tile.cluster},
+                {tile.blocks, consumer_threads + producer_threads, ring_bytes + kSwizzleAlignment,
+                 tile.cluster},
                 stream, params);
 }
 

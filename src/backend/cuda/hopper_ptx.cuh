@@ -29,16 +29,14 @@ __device__ inline void ArriveExpectingBytes(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-__device__ inline void Arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// Arrives at the same barrier in the cluster's block `rank`.
-__device__ inline void ArriveAtBlock(uint32_t barrier, int rank) {
+// Arrives at the same barrier in the cluster's block `rank`, if `active`. A predicate, because a
+// branch here costs as much as a multiply.
+__device__ inline void ArriveAtBlock(uint32_t barrier, int rank, bool active) {
   asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
-      "r"(rank)
+      "{ .reg .b32 remote; .reg .pred active; setp.ne.b32 active, %2, 0;"
+      "mapa.shared::cluster.u32 remote, %0, %1;"
+      "@active mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(rank), "r"(int{active})
       : "memory");
 }
 
@@ -50,14 +48,24 @@ __device__ inline void AwaitPhase(uint32_t barrier, int parity) {
       : "memory");
 }
 
-__device__ inline uint64_t CachePolicy(bool read_once) {
+// L2 policies: weights pass through once, and should not push out the input.
+__device__ inline uint64_t EvictFirst() {
   uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
+}
+
+__device__ inline uint64_t EvictLast() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void StoreIf(bool active, void* address, uint32_t value) {
+  asm volatile(
+      "{ .reg .pred active; setp.ne.b32 active, %2, 0; @active st.global.b32 [%0], %1; }" ::"l"(
+          address),
+      "r"(value), "r"(int{active}));
 }
 
 __device__ inline void PrefetchMap(const CUtensorMap& map) {
@@ -76,11 +84,12 @@ __device__ inline void LoadBox(uint32_t target, const CUtensorMap& map, int col,
 
 // The same, to that address and barrier in every block of the cluster.
 __device__ inline void BroadcastBox(uint32_t target, const CUtensorMap& map, int col, int row,
-                                    uint32_t barrier, int cluster) {
+                                    uint32_t barrier, int cluster, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
-      "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(static_cast<uint16_t>((1 << cluster) - 1))
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(target),
+      "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(static_cast<uint16_t>((1 << cluster) - 1)),
+      "l"(policy)
       : "memory");
 }
 
@@ -89,12 +98,6 @@ __device__ inline void LoadFourMatrices(uint32_t (&out)[4], uint32_t row_address
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(row_address)
                : "memory");
-}
-
-__device__ inline float LoadFloat(uint32_t address) {
-  float value;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
-  return value;
 }
 
 // Transposes the 8 x 8 matrix of 16-bit values that a warp holds.
@@ -136,10 +139,10 @@ __device__ void AwaitSums(float (&sums)[kCount]) {
   GLM_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define GLM_NAMES_192 \
   GLM_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define GLM_NAMES_256                                                                            \
-  GLM_NAMES_192                                                                                  \
-      ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%" \
-      "114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define GLM_NAMES_256                                                                        \
+  GLM_NAMES_192                                                                              \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%" \
+  "114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define GLM_SUMS_8(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define GLM_SUMS_16(i) GLM_SUMS_8(i), GLM_SUMS_8(i + 4)
 #define GLM_SUMS_32(i) GLM_SUMS_16(i), GLM_SUMS_16(i + 8)

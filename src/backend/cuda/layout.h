@@ -23,18 +23,33 @@ GLM_HOST_DEVICE constexpr int Fp8ColumnAt(int position) {
 
 // Row-major [rows, cols].
 struct MatrixView {
-  const void* values = nullptr;   // bf16, or E4M3 codes if there are scales.
-  const float* scales = nullptr;  // [cols / kColumnBlock, rows]
+  const void* values = nullptr;  // bf16, or E4M3 codes if there are scales.
   int rows = 0;
   int cols = 0;
 
+  // [rows / rows_per_scale, scales_per_row], with one scale a row or one for each column block.
+  const float* scales = nullptr;
+  int rows_per_scale = 1;
+  int scales_per_row = 1;
+  // The same scales as cuBLASLt wants them, if it is used: [cols / kColumnBlock, rows].
+  const float* library_scales = nullptr;
+
   GLM_HOST_DEVICE bool fp8() const { return scales != nullptr; }
+  GLM_HOST_DEVICE const float* ScalesOf(int row) const {
+    return scales + row / rows_per_scale * scales_per_row;
+  }
+  GLM_HOST_DEVICE int scale_step() const { return scales_per_row == 1 ? 0 : 1; }
 };
+
+// A sum may be cut into runs of columns, to give more thread blocks work.
+GLM_HOST_DEVICE constexpr int FirstColumnOfPart(int part, int parts, int cols) {
+  return cols / kColumnBlock * part / parts * kColumnBlock;
+}
 
 // What becomes of a product's fp32 sums.
 enum class Epilogue : uint8_t {
   kSwiGlu,  // bf16 [tokens, rows / 2]
-  kF32,     // fp32 [tokens, rows]
+  kF32,     // fp32 [parts, tokens, rows], which FinishRows adds up
   kBf16,    // bf16 [tokens, rows]
 };
 
@@ -47,7 +62,7 @@ struct Product {
   MatrixView weights;
   const Bf16* input = nullptr;
   void* output = nullptr;
-  int tokens = 0;
+  int tokens = 0;  // A multiple of 8 with Epilogue::kF32 or FP8 activations.
   Epilogue epilogue = Epilogue::kF32;
   float swiglu_limit = 0;
 };

@@ -10,7 +10,8 @@
 namespace glm_offload::cuda {
 namespace {
 
-constexpr int kTimedRuns = 3;
+// The first candidate is the likeliest best, so another must beat it by more than timing noise.
+constexpr float kNoiseMargin = 1.01F;
 // Rows checked in a batch, spread from its first to its last.
 constexpr int kSampledRows = 8;
 
@@ -31,8 +32,9 @@ absl::StatusOr<Tuner> Tuner::Create(const Product& product, const ExactRows& inp
   Tuner tuner;
   tuner.expected_ = std::move(expected);
   tuner.stream_ = stream;
-  RETURN_IF_CUDA_ERROR(CreateInto(tuner.started_, cudaEventCreateWithFlags, cudaEventDefault));
-  RETURN_IF_CUDA_ERROR(CreateInto(tuner.ended_, cudaEventCreateWithFlags, cudaEventDefault));
+  for (Event& lap : tuner.laps_) {
+    RETURN_IF_CUDA_ERROR(CreateInto(lap, cudaEventCreateWithFlags, cudaEventDefault));
+  }
   return tuner;
 }
 
@@ -53,7 +55,8 @@ absl::StatusOr<Gemm> Tuner::Choose(const Product& product, std::vector<Gemm> can
       continue;
     }
     ASSIGN_OR_RETURN(const float milliseconds, Milliseconds(gemm, product));
-    entries.push_back({&gemm, verdict == Verdict::kSameBits, milliseconds});
+    entries.push_back({&gemm, verdict == Verdict::kSameBits,
+                       milliseconds * (entries.empty() ? 1 : kNoiseMargin)});
     absl::StrAppendFormat(&report, "; %s %.1f us%s", gemm.name, milliseconds * 1000,
                           verdict == Verdict::kSameBits ? "" : " (other bits)");
   }
@@ -80,7 +83,8 @@ absl::StatusOr<Tuner::Verdict> Tuner::Check(const Gemm& gemm, const Product& pro
   const int width = OutputWidth(product.epilogue, product.weights.rows);
   const int64_t row_bytes = width * SizeOf(dtype);
   // NaN first, so that a candidate cannot pass on its predecessor's result.
-  RETURN_IF_CUDA_ERROR(cudaMemsetAsync(product.output, 0xff, product.tokens * row_bytes, stream_));
+  RETURN_IF_CUDA_ERROR(
+      cudaMemsetAsync(product.output, 0xff, gemm.parts * product.tokens * row_bytes, stream_));
   RETURN_IF_ERROR(gemm.run(product, stream_));
   RETURN_IF_CUDA_ERROR(cudaStreamSynchronize(stream_));
 
@@ -88,13 +92,17 @@ absl::StatusOr<Tuner::Verdict> Tuner::Check(const Gemm& gemm, const Product& pro
   result.resize(expected_.size());
   Verdict verdict = Verdict::kSameBits;
   std::vector<std::byte> bytes(row_bytes);
-  std::vector<float> row(width);
+  std::vector<float> part_of_row(width);
   for (int sample = 0; sample < kSampledRows; ++sample) {
     const int token = sample * (product.tokens - 1) / (kSampledRows - 1);
-    RETURN_IF_CUDA_ERROR(cudaMemcpy(bytes.data(),
-                                    static_cast<std::byte*>(product.output) + token * row_bytes,
-                                    row_bytes, cudaMemcpyDeviceToHost));
-    ConvertToFloat(dtype, bytes.data(), absl::MakeSpan(row));
+    std::vector<float> row(width);
+    for (int part = 0; part < gemm.parts; ++part) {
+      const std::byte* source =
+          static_cast<std::byte*>(product.output) + (part * product.tokens + token) * row_bytes;
+      RETURN_IF_CUDA_ERROR(cudaMemcpy(bytes.data(), source, row_bytes, cudaMemcpyDeviceToHost));
+      ConvertToFloat(dtype, bytes.data(), absl::MakeSpan(part_of_row));
+      std::transform(row.begin(), row.end(), part_of_row.begin(), row.begin(), std::plus());
+    }
     const size_t probe = token % expected_.size();
     const auto same = [&](float value, float first) {
       return value == (dtype == DType::kBf16 ? ToFloat(ToBf16(first)) : first);
@@ -113,15 +121,20 @@ absl::StatusOr<Tuner::Verdict> Tuner::Check(const Gemm& gemm, const Product& pro
 }
 
 absl::StatusOr<float> Tuner::Milliseconds(const Gemm& gemm, const Product& product) {
-  // The untimed run hides the time that the host takes to launch the others.
-  RETURN_IF_ERROR(gemm.run(product, stream_));
-  RETURN_IF_CUDA_ERROR(cudaEventRecord(started_.get(), stream_));
-  for (int run = 0; run < kTimedRuns; ++run) RETURN_IF_ERROR(gemm.run(product, stream_));
-  RETURN_IF_CUDA_ERROR(cudaEventRecord(ended_.get(), stream_));
-  RETURN_IF_CUDA_ERROR(cudaEventSynchronize(ended_.get()));
-  float milliseconds = 0;
-  RETURN_IF_CUDA_ERROR(cudaEventElapsedTime(&milliseconds, started_.get(), ended_.get()));
-  return milliseconds / kTimedRuns;
+  // The first run is not timed: it hides the time that the host takes to launch the others.
+  for (const Event& lap : laps_) {
+    RETURN_IF_ERROR(gemm.run(product, stream_));
+    RETURN_IF_CUDA_ERROR(cudaEventRecord(lap.get(), stream_));
+  }
+  RETURN_IF_CUDA_ERROR(cudaEventSynchronize(laps_.back().get()));
+  float fastest = INFINITY;
+  for (size_t lap = 1; lap < laps_.size(); ++lap) {
+    float milliseconds = 0;
+    RETURN_IF_CUDA_ERROR(
+        cudaEventElapsedTime(&milliseconds, laps_[lap - 1].get(), laps_[lap].get()));
+    fastest = std::min(fastest, milliseconds);
+  }
+  return fastest;
 }
 
 }  // namespace glm_offload::cuda

@@ -4,6 +4,7 @@
 // bits that all later ones should give, at every size and in every position of a batch.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "backend/cuda/gemm.h"
@@ -37,8 +38,7 @@ class Tuner {
   ExactRows expected_;
   std::vector<std::vector<float>> first_result_;
   cudaStream_t stream_ = nullptr;
-  Event started_;
-  Event ended_;
+  std::array<Event, 4> laps_;
   bool batch_invariant_ = true;
 };
 
