@@ -77,6 +77,26 @@ absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
   return absl::OkStatus();
 }
 
+void RowSampler::Add(Scope scope, absl::Span<const float> input, absl::Span<const float> output) {
+  const int64_t rows = std::ssize(input) / hidden_;
+  const int64_t samples = std::min<int64_t>(rows, 8);
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    const int64_t at = sample * (rows - 1) / std::max<int64_t>(samples - 1, 1) * hidden_;
+    inputs_.push_back({scope, {&input[at], &input[at] + hidden_}});
+    outputs_.emplace_back(&output[at], &output[at] + hidden_);
+  }
+}
+
+absl::StatusOr<double> RowSampler::WorstError(const ModelSpec& spec, const LayerWeights& layer,
+                                              ThreadPool& pool) const {
+  std::vector<ReferenceRow> expected = inputs_;
+  RETURN_IF_ERROR(ReferenceForward(spec, layer, absl::MakeSpan(expected), pool));
+  double worst = 0;
+  for (size_t i = 0; i < expected.size(); ++i)
+    worst = std::max(worst, RelativeError(outputs_[i], expected[i].values));
+  return worst;
+}
+
 double RelativeError(absl::Span<const float> actual, absl::Span<const double> expected) {
   double error = 0;
   double size = 0;

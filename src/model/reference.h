@@ -28,6 +28,23 @@ absl::StatusOr<ExactRows> ReferenceSwiGlu(const ModelSpec& spec, const LayerWeig
 absl::StatusOr<ExactRows> ReferenceMultiply(const WeightMatrix& matrix, const ExactRows& inputs,
                                             ThreadPool& pool);
 
+// Gathers a few rows of many calls, to check them all in one pass over the weights.
+class RowSampler {
+ public:
+  explicit RowSampler(int64_t hidden) : hidden_(hidden) {}
+
+  // Keeps up to eight rows, the first and the last among them.
+  void Add(Scope scope, absl::Span<const float> input, absl::Span<const float> output);
+
+  absl::StatusOr<double> WorstError(const ModelSpec& spec, const LayerWeights& layer,
+                                    ThreadPool& pool) const;
+
+ private:
+  int64_t hidden_;
+  std::vector<ReferenceRow> inputs_;
+  std::vector<std::vector<float>> outputs_;
+};
+
 // |actual - expected| / |expected| in the L2 norm; infinity if either holds a NaN.
 double RelativeError(absl::Span<const float> actual, absl::Span<const double> expected);
 

@@ -1,0 +1,55 @@
+#include "base/command_line.h"
+
+#include <spdlog/cfg/env.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <iostream>
+#include <map>
+
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "base/host_memory.h"
+
+namespace glm_offload {
+namespace {
+
+void PrintHelp(const char* usage) {
+  std::cout << usage << "\n\nFlags:\n";
+  const auto unordered = absl::GetAllFlags();
+  for (const auto& [name, flag] : std::map(unordered.begin(), unordered.end())) {
+    if (!absl::EndsWith(flag->Filename(), "main.cc") &&
+        !absl::EndsWith(flag->Filename(), "_bench.cc"))
+      continue;
+    const std::string fallback = flag->DefaultValue();
+    std::cout << absl::StrFormat("  --%s%s%s\n      %s\n", name, fallback.empty() ? "" : "=",
+                                 fallback, flag->Help());
+  }
+}
+
+}  // namespace
+
+const char* Version() { return GLM_OFFLOAD_VERSION; }
+
+std::vector<std::string> StartProgram(int argc, char** argv, const char* usage) {
+  // Abseil's own --help exits with an error status and names source files.
+  for (const std::string& argument : std::vector<std::string>(argv + 1, argv + argc)) {
+    if (argument == "--help" || argument == "-h") {
+      PrintHelp(usage);
+      std::exit(0);
+    }
+    if (argument == "--version") {
+      std::cout << Version() << "\n";
+      std::exit(0);
+    }
+  }
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  spdlog::default_logger()->sinks() = {std::make_shared<spdlog::sinks::stderr_color_sink_mt>()};
+  spdlog::cfg::load_env_levels();
+  KeepFreedMemory();
+  return {rest.begin() + 1, rest.end()};
+}
+
+}  // namespace glm_offload

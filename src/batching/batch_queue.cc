@@ -1,0 +1,187 @@
+#include "batching/batch_queue.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace glm_offload {
+
+BatchQueue::BatchQueue(Backend& backend, Options options)
+    : backend_(backend),
+      info_(backend.info()),
+      options_(std::move(options)),
+      finisher_([this] { FinishBatches(); }) {}
+
+BatchQueue::~BatchQueue() {
+  Lock lock(mutex_);
+  stopping_ = true;
+  RefuseFromNowOn(absl::UnavailableError("the server is shutting down"));
+  flight_started_.notify_one();
+  UnlockAndReport(lock);
+}
+
+void BatchQueue::Submit(Request request) {
+  auto job = std::make_shared<Job>(Job{.request = std::move(request), .submitted = options_.now()});
+  Lock lock(mutex_);
+  if (!refusal_.ok() || job->request.rows.rows == 0) {
+    job->outcome.status = refusal_;
+    to_report_.push_back(std::move(job));
+  } else {
+    waiting_rows_ += job->request.rows.rows;
+    waiting_by_key_[job->request.key] = waiting_.insert(waiting_.end(), job);
+    StartBatches(lock);
+  }
+  UnlockAndReport(lock);
+}
+
+void BatchQueue::Cancel(const void* key) {
+  Lock lock(mutex_);
+  if (const auto found = waiting_by_key_.find(key); found != waiting_by_key_.end()) {
+    Withdraw(found->second, absl::CancelledError("the caller cancelled the request"));
+  }
+  UnlockAndReport(lock);
+}
+
+void BatchQueue::StartBatches(Lock& lock) {
+  if (starting_) return;
+  starting_ = true;
+  while (MayStartBatch()) {
+    Flight flight = FormBatch();
+    if (flight.jobs.empty()) continue;
+    lock.unlock();
+    flight.status = backend_.Start(flight.batch);
+    lock.lock();
+    flights_.push_back(std::move(flight));
+    flight_started_.notify_one();
+  }
+  starting_ = false;
+}
+
+bool BatchQueue::MayStartBatch() const {
+  if (waiting_.empty()) return false;
+  if (flights_.empty()) return true;
+  return std::ssize(flights_) < info_.max_batches_in_flight &&
+         waiting_rows_ >= info_.min_rows_to_overlap && flights_.back().status.ok();
+}
+
+BatchQueue::Flight BatchQueue::FormBatch() {
+  Flight flight{.started = options_.now()};
+  std::vector<JobList::iterator> order;
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    const auto position = next++;
+    if ((*position)->request.deadline <= flight.started) {
+      Withdraw(position, absl::DeadlineExceededError("the deadline passed in the queue"));
+    } else {
+      order.push_back(position);
+    }
+  }
+
+  const auto rows_of = [](JobList::iterator position) { return (*position)->request.rows.rows; };
+  const auto shorter = [&](JobList::iterator a, JobList::iterator b) {
+    return rows_of(a) < rows_of(b);
+  };
+  int64_t room = info_.max_batch_rows;
+  const bool shortest_first =
+      shortest_go_next_ &&
+      std::any_of(order.begin(), order.end(), [&](auto at) { return rows_of(at) < room; });
+  if (shortest_first) std::stable_sort(order.begin(), order.end(), shorter);
+
+  for (const JobList::iterator position : order) {
+    if (flight.jobs.empty()) flight.batch.layer = (*position)->request.layer;
+    if ((*position)->request.layer != flight.batch.layer) continue;
+    // Short requests would only be slowed by a slice of a long one.
+    if (room == 0 || (shortest_first && rows_of(position) > room)) break;
+    const int64_t rows = std::min(room, rows_of(position));
+    TakeRows(position, rows, flight);
+    room -= rows;
+  }
+  shortest_go_next_ = room == 0 && !shortest_first;
+  return flight;
+}
+
+void BatchQueue::TakeRows(JobList::iterator position, int64_t rows, Flight& flight) {
+  Job& job = *flight.jobs.emplace_back(*position);
+  RowSpan& rest = job.request.rows;
+  flight.batch.spans.emplace_back(rest).rows = rows;
+  const int64_t bytes = rows * options_.hidden * SizeOf(rest.dtype);
+  rest.input += bytes;
+  rest.output += bytes;
+  rest.rows -= rows;
+  waiting_rows_ -= rows;
+  ++job.slices_on_device;
+  if (job.started == absl::InfinitePast()) {
+    job.started = flight.started;
+    job.outcome.queue_time = job.started - job.submitted;
+  }
+  if (rest.rows == 0) {
+    Withdraw(position, absl::OkStatus());
+  } else {
+    waiting_.splice(waiting_.end(), waiting_, position);
+  }
+}
+
+void BatchQueue::Withdraw(JobList::iterator position, const absl::Status& status) {
+  std::shared_ptr<Job> job = std::move(*position);
+  waiting_.erase(position);
+  waiting_by_key_.erase(job->request.key);
+  waiting_rows_ -= std::exchange(job->request.rows.rows, 0);
+  job->outcome.status.Update(status);
+  if (job->slices_on_device == 0) to_report_.push_back(std::move(job));
+}
+
+void BatchQueue::RefuseFromNowOn(const absl::Status& status) {
+  refusal_.Update(status);
+  while (!waiting_.empty()) Withdraw(waiting_.begin(), refusal_);
+}
+
+void BatchQueue::FinishBatches() {
+  while (true) {
+    Lock lock(mutex_);
+    flight_started_.wait(lock, [&] { return !flights_.empty() || stopping_; });
+    if (flights_.empty()) return;
+    Flight& flight = flights_.front();
+    const bool failed_before = failed_;
+    lock.unlock();
+
+    const absl::Status status = flight.status.ok() ? backend_.Finish(flight.batch) : flight.status;
+    const absl::Time finished = options_.now();
+    if (status.ok()) options_.on_batch(flight.batch, finished - flight.started);
+    if (!status.ok() && !failed_before) options_.on_failure(status);
+
+    lock.lock();
+    if (!status.ok()) {
+      failed_ = true;
+      RefuseFromNowOn(
+          absl::UnavailableError(absl::StrCat("the device failed: ", status.message())));
+    }
+    const int64_t batch_rows = flight.batch.rows();
+    for (size_t i = 0; i < flight.jobs.size(); ++i) {
+      Job& job = *flight.jobs[i];
+      Outcome& outcome = job.outcome;
+      outcome.compute_time = finished - job.started;
+      outcome.largest_batch_rows = std::max(outcome.largest_batch_rows, batch_rows);
+      if (failed_) outcome.status.Update(refusal_);
+      if (flight.batch.spans[i].overflowed_f16) {
+        outcome.status.Update(absl::OutOfRangeError(
+            "a result exceeds 65504, the largest fp16 value; send DTYPE_BF16 or DTYPE_F32"));
+      }
+      if (--job.slices_on_device == 0 && job.request.rows.rows == 0) {
+        to_report_.push_back(std::move(flight.jobs[i]));
+      }
+    }
+    flights_.pop_front();
+    // The device gets its next batch before anyone gets a reply.
+    StartBatches(lock);
+    UnlockAndReport(lock);
+  }
+}
+
+void BatchQueue::UnlockAndReport(Lock& lock) {
+  const std::vector<std::shared_ptr<Job>> jobs = std::exchange(to_report_, {});
+  lock.unlock();
+  for (const std::shared_ptr<Job>& job : jobs)
+    std::exchange(job->request.done, nullptr)(job->outcome);
+}
+
+}  // namespace glm_offload

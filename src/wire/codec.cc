@@ -1,0 +1,157 @@
+#include "wire/codec.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/wire_format_lite.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "absl/strings/str_cat.h"
+
+namespace glm_offload::wire {
+namespace {
+
+namespace io = google::protobuf::io;
+using google::protobuf::internal::WireFormatLite;
+
+uint32_t BytesTag(int field) {
+  return WireFormatLite::MakeTag(field, WireFormatLite::WIRETYPE_LENGTH_DELIMITED);
+}
+
+void AppendFieldHeader(int field, uint64_t size, std::string& out) {
+  uint8_t header[16];
+  uint8_t* end = io::CodedOutputStream::WriteTagToArray(BytesTag(field), header);
+  end = io::CodedOutputStream::WriteVarint64ToArray(size, end);
+  out.append(header, end);
+}
+
+Pieces Subrange(const Pieces& bytes, int64_t start, int64_t size) {
+  Pieces part;
+  for (const absl::Span<const std::byte> span : bytes.spans) {
+    if (start < std::ssize(span) && size > 0) {
+      size -= part.spans.emplace_back(span.subspan(start, size)).size();
+    }
+    start = std::max<int64_t>(0, start - span.size());
+  }
+  return part;
+}
+
+// Finds the data, and rewrites the rest of a message without it. As in any protobuf, a tensor field
+// that occurs again is merged, and the last data field wins.
+class Splitter {
+ public:
+  explicit Splitter(const Pieces& bytes) : bytes_(bytes) {}
+
+  absl::StatusOr<Pieces> Split(int tensor_field, google::protobuf::MessageLite& message) {
+    std::deque<io::ArrayInputStream> arrays;
+    std::vector<io::ZeroCopyInputStream*> streams;
+    streams.reserve(bytes_.spans.size());
+    for (const auto span : bytes_.spans)
+      streams.push_back(&arrays.emplace_back(span.data(), span.size()));
+    io::ConcatenatingInputStream joined(streams.data(), streams.size());
+    io::CodedInputStream input(&joined);
+    input.PushLimit(bytes_.size());
+
+    std::string envelope;
+    const bool well_formed = CopyFields(input, tensor_field, envelope, [&](int tensor_size) {
+      const io::CodedInputStream::Limit outer = input.PushLimit(tensor_size);
+      std::string tensor;
+      const bool copied = CopyFields(input, v1::Tensor::kDataFieldNumber, tensor, [&](int size) {
+        data_start_ = input.CurrentPosition();
+        data_size_ = size;
+        return input.Skip(size);
+      });
+      input.PopLimit(outer);
+      AppendFieldHeader(tensor_field, tensor.size(), envelope);
+      envelope += tensor;
+      return copied;
+    });
+    if (too_large_) {
+      return absl::InvalidArgumentError(absl::StrCat("expected at most ", kMaxEnvelopeBytes,
+                                                     " bytes besides the tensor's data, got more"));
+    }
+    if (!well_formed || !message.ParseFromString(envelope)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the bytes are not a ", message.GetTypeName()));
+    }
+    return Subrange(bytes_, data_start_, data_size_);
+  }
+
+ private:
+  // Appends each field up to the input's limit to `out`, but for `special`, which read(size) takes.
+  template <typename Read>
+  bool CopyFields(io::CodedInputStream& input, int special, std::string& out, Read read) {
+    while (input.BytesUntilLimit() > 0) {
+      const int start = input.CurrentPosition();
+      const uint32_t tag = input.ReadTag();
+      if (tag == BytesTag(special)) {
+        int size = 0;
+        if (!input.ReadVarintSizeAsInt(&size) || size > input.BytesUntilLimit() ||
+            !Spend(input.CurrentPosition() - start) || !read(size)) {
+          return false;
+        }
+        continue;
+      }
+      if (tag == 0 || !WireFormatLite::SkipField(&input, tag)) return false;
+      const int size = input.CurrentPosition() - start;
+      if (!Spend(size)) return false;
+      out.resize(out.size() + size);
+      Subrange(bytes_, start, size).CopyTo(reinterpret_cast<std::byte*>(&out[out.size() - size]));
+    }
+    return true;
+  }
+
+  bool Spend(int bytes) {
+    envelope_bytes_ += bytes;
+    too_large_ = envelope_bytes_ > kMaxEnvelopeBytes;
+    return !too_large_;
+  }
+
+  const Pieces& bytes_;
+  int64_t data_start_ = 0;
+  int64_t data_size_ = 0;
+  int64_t envelope_bytes_ = 0;
+  bool too_large_ = false;
+};
+
+template <typename Message>
+std::string Encode(Message& message, int64_t data_bytes) {
+  std::string tensor = message.tensor().SerializeAsString();
+  AppendFieldHeader(v1::Tensor::kDataFieldNumber, data_bytes, tensor);
+  message.clear_tensor();
+  std::string prefix = message.SerializeAsString();
+  AppendFieldHeader(Message::kTensorFieldNumber, tensor.size() + data_bytes, prefix);
+  return prefix + tensor;
+}
+
+}  // namespace
+
+int64_t Pieces::size() const {
+  int64_t total = 0;
+  for (const auto span : spans) total += span.size();
+  return total;
+}
+
+void Pieces::CopyTo(std::byte* out) const {
+  for (const auto span : spans) out = std::copy(span.begin(), span.end(), out);
+}
+
+absl::StatusOr<Pieces> Parse(const Pieces& bytes, v1::ForwardDenseRequest& message) {
+  return Splitter(bytes).Split(v1::ForwardDenseRequest::kTensorFieldNumber, message);
+}
+
+absl::StatusOr<Pieces> Parse(const Pieces& bytes, v1::ForwardDenseResponse& message) {
+  return Splitter(bytes).Split(v1::ForwardDenseResponse::kTensorFieldNumber, message);
+}
+
+std::string EncodePrefix(v1::ForwardDenseRequest message, int64_t data_bytes) {
+  return Encode(message, data_bytes);
+}
+
+std::string EncodePrefix(v1::ForwardDenseResponse message, int64_t data_bytes) {
+  return Encode(message, data_bytes);
+}
+
+}  // namespace glm_offload::wire

@@ -1,0 +1,35 @@
+#include "wire/grpc_transport.h"
+
+namespace glm_offload::wire {
+
+Received::Received(grpc::ByteBuffer& buffer) {
+  // It fails only for a buffer that holds no message, which then parses as an empty one.
+  static_cast<void>(buffer.Dump(&slices_));
+  buffer.Clear();
+  pieces_.spans.reserve(slices_.size());
+  for (const grpc::Slice& slice : slices_) {
+    pieces_.spans.emplace_back(reinterpret_cast<const std::byte*>(slice.begin()), slice.size());
+  }
+}
+
+grpc::ByteBuffer Assemble(const std::string& prefix, absl::Span<const std::byte> data,
+                          std::shared_ptr<void> owner) {
+  using Owner = std::shared_ptr<void>;
+  const grpc::Slice slices[] = {
+      grpc::Slice(prefix),
+      grpc::Slice(
+          const_cast<std::byte*>(data.data()), data.size(),
+          [](void* share) { delete static_cast<Owner*>(share); }, new Owner(std::move(owner))),
+  };
+  return {slices, data.empty() ? 1U : 2U};
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace glm_offload::wire

@@ -1,0 +1,32 @@
+// What the server and the client share in their use of gRPC.
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/status.h>
+
+#include <memory>
+#include <vector>
+
+#include "wire/codec.h"
+
+namespace glm_offload::wire {
+
+// Takes a received message's slices, and keeps `pieces` valid.
+class Received {
+ public:
+  explicit Received(grpc::ByteBuffer& buffer);
+  const Pieces& pieces() const { return pieces_; }
+
+ private:
+  std::vector<grpc::Slice> slices_;
+  Pieces pieces_;
+};
+
+// A message that points at `data`. gRPC keeps a share of `owner` until the bytes are sent.
+grpc::ByteBuffer Assemble(const std::string& prefix, absl::Span<const std::byte> data,
+                          std::shared_ptr<void> owner = nullptr);
+
+grpc::Status ToGrpc(const absl::Status& status);
+absl::Status FromGrpc(const grpc::Status& status);
+
+}  // namespace glm_offload::wire

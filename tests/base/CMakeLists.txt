@@ -1,0 +1,1 @@
+glm_test(base SOURCES base_test.cc DEPS glm_base)

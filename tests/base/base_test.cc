@@ -1,0 +1,96 @@
+#include <unistd.h>
+
+#include <fstream>
+#include <latch>
+
+#include "base/cpu_limit.h"
+#include "base/thread_pool.h"
+#include "base/token_file.h"
+#include "tests/status_matchers.h"
+
+namespace glm_offload {
+namespace {
+
+class WithFiles : public testing::Test {
+ protected:
+  void TearDown() override { std::filesystem::remove_all(root_); }
+
+  std::string Write(const std::string& name, const std::string& text) {
+    std::filesystem::create_directories((root_ / name).parent_path());
+    std::ofstream(root_ / name) << text;
+    return root_ / name;
+  }
+
+  std::filesystem::path root_ = testing::TempDir() + "base_test_" + std::to_string(getpid());
+};
+
+using CpuQuota = WithFiles;
+
+TEST_F(CpuQuota, IsAbsentWithoutALimit) {
+  Write("proc/self/cgroup", "0::/\n");
+  Write("sys/fs/cgroup/cpu.max", "max 100000\n");
+  EXPECT_EQ(CgroupCpuQuota(root_), std::nullopt);
+}
+
+TEST_F(CpuQuota, IsTheTightestAmongAncestorsInV2) {
+  Write("proc/self/cgroup", "0::/pods/pod/box\n");
+  Write("sys/fs/cgroup/pods/pod/cpu.max", "250000 100000\n");
+  Write("sys/fs/cgroup/pods/pod/box/cpu.max", "400000 100000\n");
+  EXPECT_EQ(CgroupCpuQuota(root_), 2.5);
+}
+
+TEST_F(CpuQuota, IsFoundAtTheMountOfAV1Container) {
+  Write("proc/self/cgroup", "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc\n");
+  Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "300000\n");
+  Write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(CgroupCpuQuota(root_), 3);
+}
+
+using TokenFile = WithFiles;
+
+TEST_F(TokenFile, ReadsTheSameHoweverItWasSaved) {
+  for (const char* text : {"s3cret", "s3cret\n", "s3cret\r\n", "\xEF\xBB\xBF s3cret \n\n"}) {
+    EXPECT_EQ(ReadTokenFile(Write("token", text)).value_or(""), "s3cret");
+  }
+}
+
+TEST_F(TokenFile, RefusesWhatCannotBeOneHeaderValue) {
+  for (const std::string& text : {std::string("\n"), std::string("a\nb"), std::string(5000, 'a')}) {
+    EXPECT_THAT(ReadTokenFile(Write("token", text)),
+                FailsWith(absl::StatusCode::kInvalidArgument, "to hold one token"));
+  }
+  EXPECT_THAT(ReadTokenFile(root_ / "absent"), FailsWith(absl::StatusCode::kNotFound, "absent"));
+}
+
+TEST(ThreadPool, RunsEachTaskOnceInEveryLoop) {
+  ThreadPool pool(3);
+  for (int tasks = 0; tasks < 100; ++tasks) {
+    std::vector<int> runs(tasks);
+    pool.ForEach(tasks, [&](int64_t task, int) { ++runs[task]; });
+    ASSERT_EQ(runs, std::vector<int>(tasks, 1));
+  }
+}
+
+TEST(ThreadPool, GivesConcurrentTasksDifferentThreadNumbers) {
+  ThreadPool pool(3);
+  std::latch together(3);
+  std::vector<int> threads(3);
+  pool.ForEach(3, [&](int64_t task, int thread) {
+    threads[task] = thread;
+    together.arrive_and_wait();
+  });
+  EXPECT_THAT(threads, testing::UnorderedElementsAre(0, 1, 2));
+}
+
+TEST(ThreadPool, StopsAtTheFirstError) {
+  ThreadPool pool(1);
+  int runs = 0;
+  const auto third_fails = [&](int64_t, int) {
+    return ++runs == 3 ? absl::DataLossError("third") : absl::OkStatus();
+  };
+  EXPECT_THAT(pool.TryForEach(10, third_fails), FailsWith(absl::StatusCode::kDataLoss, "third"));
+  EXPECT_EQ(runs, 3);
+}
+
+}  // namespace
+}  // namespace glm_offload

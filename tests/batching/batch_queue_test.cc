@@ -1,0 +1,214 @@
+#include "batching/batch_queue.h"
+
+#include <future>
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "tests/batching/held_backend.h"
+#include "tests/status_matchers.h"
+
+namespace glm_offload {
+namespace {
+
+using absl::StatusCode;
+using testing::ElementsAre;
+
+constexpr int kMaxRows = 10;
+
+// Rows are one bf16 wide, and request N lives in the Nth stretch of one array.
+class Queue : public testing::Test {
+ protected:
+  static constexpr int kStretch = 128;
+
+  void Open(int in_flight = 1, int64_t min_rows_to_overlap = 0) {
+    backend_.emplace(BackendInfo{.max_batch_rows = kMaxRows,
+                                 .max_batches_in_flight = in_flight,
+                                 .min_rows_to_overlap = min_rows_to_overlap});
+    queue_.emplace(*backend_,
+                   BatchQueue::Options{.hidden = 1,
+                                       .now = [this] { return At(seconds_); },
+                                       .on_failure = [this](const absl::Status&) { ++failures_; }});
+  }
+  void TearDown() override { backend_->AllowAll(); }
+
+  static absl::Time At(int seconds) { return absl::FromUnixSeconds(seconds); }
+
+  // Requests are named a, b, c and so on.
+  void Submit(int layer, int64_t rows, absl::Time deadline = absl::InfiniteFuture()) {
+    std::byte* data = &memory_[outcomes_.size() * kStretch];
+    auto promise = std::make_shared<std::promise<BatchQueue::Outcome>>();
+    outcomes_.push_back(promise->get_future());
+    queue_->Submit({layer, {data, data, rows}, deadline, data, [promise](const auto& outcome) {
+                      promise->set_value(outcome);
+                    }});
+  }
+  void Cancel(int name) { queue_->Cancel(&memory_[(name - 'a') * kStretch]); }
+  const BatchQueue::Outcome& Await(int name) { return outcomes_[name - 'a'].get(); }
+  bool IsDone(int name) {
+    return outcomes_[name - 'a'].wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+  // Each batch as "LAYER: a3 b1".
+  std::vector<std::string> Started(size_t count = 0) {
+    std::vector<std::string> texts;
+    for (const Batch& batch : backend_->AwaitStarted(count)) {
+      std::string& text = texts.emplace_back(absl::StrCat(batch.layer, ":"));
+      for (const RowSpan& span : batch.spans) {
+        absl::StrAppend(&text, " ", std::string(1, 'a' + (span.input - memory_.data()) / kStretch),
+                        span.rows);
+      }
+    }
+    return texts;
+  }
+
+  std::vector<std::string> RunAll() {
+    backend_->AllowAll();
+    for (const auto& outcome : outcomes_) outcome.wait();
+    return Started();
+  }
+
+  std::vector<std::byte> memory_ = std::vector<std::byte>(2000 * kStretch);
+  std::vector<std::shared_future<BatchQueue::Outcome>> outcomes_;
+  std::atomic<int> seconds_ = 0;
+  std::atomic<int> failures_ = 0;
+  std::optional<HeldBackend> backend_;
+  std::optional<BatchQueue> queue_;
+};
+
+TEST_F(Queue, StartsALoneRequestBeforeSubmitReturns) {
+  Open();
+  Submit(0, 1);
+  EXPECT_THAT(Started(), ElementsAre("0: a1"));
+}
+
+TEST_F(Queue, MergesWhatQueuedMeanwhileByLayer) {
+  Open();
+  for (const int layer : {0, 1, 0, 1, 0}) Submit(layer, 2);
+  EXPECT_THAT(RunAll(), ElementsAre("0: a2", "1: b2 d2", "0: c2 e2"));
+  EXPECT_EQ(Await('d').largest_batch_rows, 4);
+}
+
+TEST_F(Queue, AnswersNoRowsWithoutTheDevice) {
+  Open();
+  Submit(0, 0);
+  EXPECT_OK(Await('a').status);
+  EXPECT_THAT(Started(), ElementsAre());
+}
+
+TEST_F(Queue, LetsASmallRequestPassLargeOnes) {
+  Open();
+  Submit(0, 25);
+  Submit(0, 20);
+  Submit(0, 1);
+  EXPECT_THAT(RunAll(), ElementsAre("0: a10", "0: c1", "0: a10", "0: a5", "0: b10", "0: b10"));
+}
+
+TEST_F(Queue, LetsLayersTakeTurns) {
+  Open();
+  Submit(0, 40);
+  Submit(1, 20);
+  EXPECT_THAT(RunAll(), ElementsAre("0: a10", "0: a10", "1: b10", "0: a10", "1: b10", "0: a10"));
+}
+
+TEST_F(Queue, FinishesALargeRequestAmongEndlessSmallOnes) {
+  Open();
+  Submit(0, 30);
+  for (size_t batches = 1; batches <= 5; ++batches) {
+    Submit(1, 1);
+    backend_->Allow(1);
+    Started(batches + 1);
+  }
+  EXPECT_OK(Await('a').status);
+}
+
+TEST_F(Queue, OverlapsBatchesOnlyWhenEnoughRowsWait) {
+  Open(/*in_flight=*/3, /*min_rows_to_overlap=*/4);
+  Submit(0, 1);
+  Submit(0, 3);
+  EXPECT_THAT(Started(), ElementsAre("0: a1"));
+  Submit(0, 40);
+  EXPECT_THAT(Started(), ElementsAre("0: a1", "0: b3 c7", "0: c10"));
+}
+
+TEST_F(Queue, DropsACancelledRequestAtOnce) {
+  Open();
+  for (int i = 0; i < 3; ++i) Submit(0, 1);
+  Cancel('b');
+  ASSERT_TRUE(IsDone('b'));
+  EXPECT_EQ(Await('b').status.code(), StatusCode::kCancelled);
+  EXPECT_THAT(RunAll(), ElementsAre("0: a1", "0: c1"));
+}
+
+TEST_F(Queue, KeepsACancelledRequestsMemoryWhileTheDeviceHasIt) {
+  Open();
+  Submit(0, 30);
+  Cancel('a');
+  EXPECT_FALSE(IsDone('a'));
+  EXPECT_THAT(RunAll(), ElementsAre("0: a10"));
+  EXPECT_EQ(Await('a').status.code(), StatusCode::kCancelled);
+}
+
+TEST_F(Queue, NeverComputesPastADeadline) {
+  Open();
+  Submit(0, 1);
+  Submit(0, 1, At(5));
+  Submit(0, 1, At(5) + absl::Nanoseconds(1));
+  seconds_ = 5;
+  EXPECT_THAT(RunAll(), ElementsAre("0: a1", "0: c1"));
+  EXPECT_EQ(Await('b').status.code(), StatusCode::kDeadlineExceeded);
+}
+
+TEST_F(Queue, TimesWaitingAndComputing) {
+  Open();
+  Submit(0, 1);
+  Submit(0, 1);
+  seconds_ = 3;
+  backend_->Allow(1);
+  Started(2);
+  seconds_ = 10;
+  RunAll();
+  EXPECT_EQ(Await('b').queue_time, absl::Seconds(3));
+  EXPECT_EQ(Await('b').compute_time, absl::Seconds(7));
+}
+
+TEST_F(Queue, FailsEverythingOnceTheDeviceHas) {
+  Open(/*in_flight=*/2);
+  for (const int rows : {1, 30, 1}) Submit(0, rows);
+  backend_->FailWith(absl::InternalError("on fire"));
+  RunAll();
+  Submit(0, 1);
+  for (const char name : {'a', 'b', 'c', 'd'}) {
+    EXPECT_THAT(Await(name).status, FailsWith(StatusCode::kUnavailable, "on fire"));
+  }
+  EXPECT_EQ(failures_, 1);
+}
+
+TEST_F(Queue, ComputesEachRowOnceAndInItsOwnLayerUnderRandomUse) {
+  Open(/*in_flight=*/3, /*min_rows_to_overlap=*/4);
+  std::mt19937 random(7);
+  std::vector<std::pair<int, int>> sent;
+  for (int request = 0; request < 2000; ++request) {
+    const auto [layer, rows] =
+        sent.emplace_back(random() % 3, random() % (random() % 4 == 0 ? 64 : 4));
+    Submit(layer, rows);
+    if (random() % 8 == 0) Cancel('a' + random() % sent.size());
+    backend_->Allow(random() % 3);
+  }
+  RunAll();
+  std::vector<int64_t> computed(sent.size());
+  for (const Batch& batch : backend_->AwaitStarted(0)) {
+    ASSERT_LE(batch.rows(), kMaxRows);
+    for (const RowSpan& span : batch.spans) {
+      const int64_t offset = span.input - memory_.data();
+      ASSERT_EQ(batch.layer, sent[offset / kStretch].first);
+      ASSERT_EQ(offset % kStretch, 2 * computed[offset / kStretch]);
+      computed[offset / kStretch] += span.rows;
+    }
+  }
+  for (size_t request = 0; request < sent.size(); ++request) {
+    ASSERT_EQ(Await('a' + request).status.ok(), computed[request] == sent[request].second);
+  }
+}
+
+}  // namespace
+}  // namespace glm_offload

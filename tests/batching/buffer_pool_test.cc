@@ -1,0 +1,54 @@
+#include "batching/buffer_pool.h"
+
+#include <random>
+
+#include "base/host_memory.h"
+#include "tests/status_matchers.h"
+
+namespace glm_offload {
+namespace {
+
+constexpr int64_t kUnit = BufferPool::kGranularity;
+
+std::shared_ptr<BufferPool> PoolOf(int64_t units) {
+  return std::make_shared<BufferPool>(MapHostMemory(units * kUnit).value(), units * kUnit);
+}
+
+TEST(BufferPool, RefusesWhatDoesNotFitUntilTheLastOwnerLetsGo) {
+  const auto pool = PoolOf(4);
+  ASSERT_OK_AND_ASSIGN(auto buffer, pool->Allocate(4 * kUnit));
+  auto slow_reader = std::exchange(buffer, nullptr);
+  EXPECT_THAT(pool->Allocate(0),
+              FailsWith(absl::StatusCode::kResourceExhausted, "4096 of 4096 in use"));
+  slow_reader.reset();
+  EXPECT_OK(pool->Allocate(4 * kUnit));
+}
+
+TEST(BufferPool, AgreesWithABitmapOnRandomUse) {
+  constexpr int kUnits = 64;
+  const auto pool = PoolOf(kUnits);
+  const std::byte* base = pool->Allocate(1).value().get();
+  std::string bitmap(kUnits, '.');
+  std::vector<std::pair<std::shared_ptr<std::byte>, int>> held;
+  std::mt19937 random(1);
+  for (int step = 0; step < 5000; ++step) {
+    if (!held.empty() && random() % 2 == 0) {
+      const auto victim = held.begin() + random() % held.size();
+      bitmap.replace((victim->first.get() - base) / kUnit, victim->second, victim->second, '.');
+      held.erase(victim);
+    } else {
+      const int units = 1 + random() % 12;
+      const size_t expected = bitmap.find(std::string(units, '.'));
+      const auto buffer = pool->Allocate(units * kUnit - random() % kUnit);
+      ASSERT_EQ(buffer.ok(), expected != std::string::npos);
+      if (!buffer.ok()) continue;
+      ASSERT_EQ(buffer->get(), base + expected * kUnit);
+      bitmap.replace(expected, units, units, '#');
+      held.emplace_back(*buffer, units);
+    }
+    ASSERT_EQ(pool->used_bytes(), std::count(bitmap.begin(), bitmap.end(), '#') * kUnit);
+  }
+}
+
+}  // namespace
+}  // namespace glm_offload

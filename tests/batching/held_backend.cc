@@ -1,0 +1,51 @@
+#include "tests/batching/held_backend.h"
+
+#include "base/host_memory.h"
+#include "base/status_macros.h"
+
+namespace glm_offload {
+
+void HeldBackend::Allow(int64_t batches) {
+  absl::MutexLock lock(&mutex_);
+  allowed_ = batches;
+}
+
+void HeldBackend::FailWith(const absl::Status& error) {
+  absl::MutexLock lock(&mutex_);
+  error_ = error;
+}
+
+std::vector<Batch> HeldBackend::AwaitStarted(size_t count) const {
+  const auto enough = [&] { return started_.size() >= count; };
+  absl::MutexLock lock(&mutex_, absl::Condition(&enough));
+  return started_;
+}
+
+absl::Status HeldBackend::Start(const Batch& batch) {
+  absl::MutexLock lock(&mutex_);
+  started_.push_back(batch);
+  return error_;
+}
+
+absl::Status HeldBackend::Finish(Batch& batch) {
+  {
+    const auto may_go = [&] { return allowed_ > 0 || !error_.ok(); };
+    absl::MutexLock lock(&mutex_, absl::Condition(&may_go));
+    RETURN_IF_ERROR(error_);
+    --allowed_;
+  }
+  if (inner_ == nullptr) return absl::OkStatus();
+  RETURN_IF_ERROR(inner_->Start(batch));
+  return inner_->Finish(batch);
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> HeldBackend::AllocateHostMemory(int64_t bytes) {
+  return MapHostMemory(bytes);
+}
+
+absl::StatusOr<SharedDeviceMemory> HeldBackend::AllocateSharedDeviceMemory(int64_t bytes) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory, MapHostMemory(bytes));
+  return SharedDeviceMemory{memory, std::to_string(reinterpret_cast<uintptr_t>(memory.get()))};
+}
+
+}  // namespace glm_offload

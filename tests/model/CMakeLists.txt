@@ -1,0 +1,1 @@
+glm_test(model SOURCES model_test.cc DEPS glm_backend_fixture)

@@ -1,0 +1,1 @@
+glm_test(tensor SOURCES dtype_test.cc DEPS glm_tensor)

@@ -1,0 +1,1 @@
+glm_test(wire SOURCES codec_test.cc DEPS glm_codec)
