@@ -1,5 +1,5 @@
 add_executable(backend_bench backend_bench.cc)
-target_link_libraries(backend_bench PRIVATE glm_backend_fixture absl::flags_parse spdlog::spdlog)
+target_link_libraries(backend_bench PRIVATE glm_backend_fixture glm_command_line)
 set_target_properties(backend_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 if(GLM_OFFLOAD_CUDA)
   target_compile_definitions(backend_bench PRIVATE GLM_OFFLOAD_CUDA)

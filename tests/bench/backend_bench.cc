@@ -3,8 +3,7 @@
 //
 //   device_us   a call among many in a row, with the rows in the device's own memory
 //   latency_us  one call on an idle device, from host memory to host memory
-#include <spdlog/cfg/env.h>
-#include <spdlog/sinks/stdout_sinks.h>
+
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -12,10 +11,10 @@
 #include <iostream>
 
 #include "absl/flags/flag.h"
-#include "absl/flags/parse.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "backend/create_backend.h"
+#include "base/command_line.h"
 #include "base/cpu_limit.h"
 #include "base/status_macros.h"
 #include "tensor/convert.h"
@@ -154,9 +153,7 @@ absl::Status Benchmark() {
 }  // namespace glm_offload
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
-  absl::ParseCommandLine(argc, argv);
-  spdlog::set_default_logger(spdlog::stderr_logger_mt("bench"));
-  spdlog::cfg::load_env_levels();
+  glm_offload::StartProgram(argc, argv, "Times a backend without the server.");
   const absl::Status status = glm_offload::Benchmark();
   if (!status.ok()) spdlog::error("{}", status.ToString());
   return status.ok() ? 0 : 1;

@@ -1,13 +1,13 @@
 """How peers are timed, and how results are printed. backend_bench.cc times us the same way."""
 
 import json
-import os
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
+
+from stubs import BIN
 
 ROUNDS = 7
 ROUND_SECONDS = 0.01
@@ -16,8 +16,6 @@ LAYERS = 3
 
 # (hidden, intermediate)
 SHAPES = {"glm-4.5": (5120, 12288), "glm-4.5-air": (4096, 10944), "glm-5": (6144, 12288)}
-
-BIN = Path(os.environ.get("GLM_OFFLOAD_BIN", Path(__file__).parents[2] / "build" / "bin"))
 
 
 def microseconds(call: Callable[[int], object], wait: Callable[[], None] = lambda: None) -> float:

@@ -1,0 +1,146 @@
+#include <algorithm>
+#include <iostream>
+#include <latch>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "base/thread_pool.h"
+#include "client/cli/commands.h"
+#include "model/synthetic.h"
+#include "tensor/convert.h"
+
+namespace glm_offload::cli {
+namespace {
+
+constexpr int kMinCalls = 3;
+
+struct Sample {
+  absl::Time start;
+  absl::Time end;
+  CallStats stats;
+};
+
+// One thread that calls in a closed loop, with the layers in turn.
+class Caller {
+ public:
+  Caller(Client& client, DenseCall call, const std::vector<int>& layers,
+         const std::vector<std::byte>& input)
+      : client_(client),
+        call_(std::move(call)),
+        layers_(layers),
+        input_(input),
+        output_(input.size()) {}
+
+  absl::Status UseDeviceRegion() {
+    ASSIGN_OR_RETURN(region_, client_.OpenDeviceRegion(2 * output_offset()));
+    return region_->Write(0, input_);
+  }
+
+  absl::StatusOr<std::vector<Sample>> Run(absl::Duration duration) {
+    std::vector<Sample> samples;
+    const absl::Time end = absl::Now() + duration;
+    while (samples.size() < kMinCalls || samples.back().end < end) {
+      call_.layer = layers_[samples.size() % layers_.size()];
+      const absl::Time start = absl::Now();
+      ASSIGN_OR_RETURN(const CallStats stats,
+                       region_ ? client_.ForwardDense(call_, *region_, 0, output_offset())
+                               : client_.ForwardDense(call_, input_, absl::MakeSpan(output_)));
+      samples.push_back({start, absl::Now(), stats});
+    }
+    return samples;
+  }
+
+ private:
+  int64_t output_offset() const { return RoundUp(input_.size() + 1, 256); }
+
+  Client& client_;
+  DenseCall call_;
+  const std::vector<int>& layers_;
+  const std::vector<std::byte>& input_;
+  std::vector<std::byte> output_;
+  std::unique_ptr<DeviceRegion> region_;
+};
+
+absl::StatusOr<std::vector<Sample>> RunTogether(std::vector<Caller>& callers,
+                                                absl::Duration duration) {
+  std::vector<std::vector<Sample>> samples(callers.size());
+  std::latch all_here(std::ssize(callers));
+  ThreadPool pool(std::ssize(callers));
+  std::vector<absl::Status> errors(callers.size());
+  pool.ForEach(std::ssize(callers), [&](int64_t index, int) {
+    all_here.arrive_and_wait();
+    auto result = callers[index].Run(duration);
+    errors[index] = result.status();
+    if (result.ok()) samples[index] = *std::move(result);
+  });
+  std::vector<Sample> all;
+  for (size_t index = 0; index < callers.size(); ++index) {
+    RETURN_IF_ERROR(errors[index]);
+    all.insert(all.end(), samples[index].begin(), samples[index].end());
+  }
+  return all;
+}
+
+void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers, bool json) {
+  std::vector<double> latencies;
+  std::vector<double> computes;
+  absl::Time first = absl::InfiniteFuture();
+  absl::Time last = absl::InfinitePast();
+  double batch_tokens = 0;
+  for (const Sample& sample : samples) {
+    latencies.push_back(absl::ToDoubleMicroseconds(sample.end - sample.start));
+    computes.push_back(absl::ToDoubleMicroseconds(sample.stats.compute_time));
+    first = std::min(first, sample.start);
+    last = std::max(last, sample.end);
+    batch_tokens += static_cast<double>(sample.stats.batch_tokens) / samples.size();
+  }
+  const auto percentile = [](std::vector<double>& values, int percent) {
+    std::sort(values.begin(), values.end());
+    return values[values.size() * percent / 100];
+  };
+  const double p50 = percentile(latencies, 50);
+  const double p99 = percentile(latencies, 99);
+  const double compute = percentile(computes, 50);
+  const double rate = tokens * samples.size() / absl::ToDoubleSeconds(last - first);
+  std::cout
+      << (json
+              ? absl::StrFormat(
+                    R"({"tokens": %d, "concurrency": %d, "calls": %d, "p50_us": %.1f, "p99_us": %.1f, )"
+                    R"("compute_p50_us": %.1f, "batch_tokens": %.1f, "tokens_per_second": %.1f})",
+                    tokens, callers, samples.size(), p50, p99, compute, batch_tokens, rate)
+              : absl::StrFormat("%7d %8d %7d %11.0f %11.0f %11.0f %7.1f %11.0f", tokens, callers,
+                                samples.size(), p50, p99, compute, batch_tokens, rate))
+      << std::endl;
+}
+
+}  // namespace
+
+absl::Status Bench(Client& client, const CallOptions& call_options, const BenchOptions& options) {
+  ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo());
+  std::vector<int> layers(info.served_layers().begin(), info.served_layers().end());
+  if (call_options.layer) layers = {*call_options.layer};
+  if (!options.json) {
+    std::cout
+        << " tokens  callers   calls      p50 us      p99 us  compute us   batch    tokens/s\n";
+  }
+  for (const int64_t tokens : options.tokens) {
+    const std::vector<float> values = SyntheticActivations(tokens * info.hidden_size(), /*seed=*/1);
+    std::vector<std::byte> input(values.size() * SizeOf(options.dtype));
+    ConvertFromFloat(values, options.dtype, input.data());
+    const DenseCall call{0, {tokens, info.hidden_size()}, options.dtype, call_options.scope};
+    for (const int64_t concurrency : options.concurrency) {
+      std::vector<Caller> callers;
+      while (std::ssize(callers) < concurrency) {
+        callers.emplace_back(client, call, layers, input);
+        if (call_options.device_region) RETURN_IF_ERROR(callers.back().UseDeviceRegion());
+      }
+      RETURN_IF_ERROR(RunTogether(callers, options.duration / 10).status());  // Warms up.
+      ASSIGN_OR_RETURN(const std::vector<Sample> samples, RunTogether(callers, options.duration));
+      Report(samples, tokens, concurrency, options.json);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace glm_offload::cli

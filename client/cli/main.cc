@@ -1,0 +1,142 @@
+// glm-offload: the command-line client.
+#include <google/protobuf/text_format.h>
+#include <google/protobuf/util/json_util.h>
+
+#include <iostream>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "base/command_line.h"
+#include "base/status_macros.h"
+#include "base/token_file.h"
+#include "checkpoint/pull.h"
+#include "checkpoint/safetensors.h"
+#include "client/cli/commands.h"
+
+using StringList = std::vector<std::string>;
+
+ABSL_FLAG(std::string, target, "127.0.0.1:50051", "The server: HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, auth_token_file, "", "A file with the server's bearer token.");
+ABSL_FLAG(absl::Duration, timeout, absl::Minutes(2), "For each call.");
+ABSL_FLAG(std::string, fingerprint, "", "Fail unless the server has these weights.");
+ABSL_FLAG(std::string, layer, "", "forward, bench: the layer. bench takes all in turn by default.");
+ABSL_FLAG(std::string, scope, "mlp", "forward, bench: mlp or block.");
+ABSL_FLAG(bool, device_region, false,
+          "forward, bench: pass the values in GPU memory, to a server on this host.");
+ABSL_FLAG(StringList, tokens, StringList({"1", "64"}), "bench, verify: the sizes of the calls.");
+ABSL_FLAG(StringList, concurrency, {"1"}, "bench: the numbers of callers.");
+ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "bench: the time for each case.");
+ABSL_FLAG(std::string, dtype, "bf16", "bench: bf16, f16 or f32.");
+ABSL_FLAG(bool, json, false, "bench: print a JSON object for each case. info: print JSON.");
+ABSL_FLAG(std::string, layers, "", "pull, verify: a subset such as 0,2 or 0-19.");
+ABSL_FLAG(std::string, revision, "main", "pull, verify: the branch, tag or commit of a Hub model.");
+
+namespace glm_offload::cli {
+namespace {
+
+constexpr char kUsage[] = R"(Usage: glm-offload COMMAND [FLAG...]
+
+  info                 Show what the server holds.
+  forward IN OUT       Run each tensor of a safetensors file through --layer.
+  bench                Measure latency and throughput.
+  verify MODEL         Check the server's answers against fp64 on MODEL's weights.
+  pull MODEL DIR       Copy a model's dense layers from the Hub or a folder.)";
+
+absl::Status BadFlag(const char* name, absl::string_view expected, absl::string_view given) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("expected --%s to be %s, got \"%s\"", name, expected, given));
+}
+
+absl::StatusOr<std::vector<int64_t>> ParseNumbers(const char* name, const StringList& texts,
+                                                  int64_t least, int64_t most) {
+  std::vector<int64_t> numbers;
+  for (const std::string& text : texts.empty() ? StringList{""} : texts) {
+    int64_t& number = numbers.emplace_back();
+    if (!absl::SimpleAtoi(text, &number) || number < least || number > most) {
+      return BadFlag(name, absl::StrFormat("from %d to %d", least, most), text);
+    }
+  }
+  return numbers;
+}
+
+absl::StatusOr<CallOptions> ParseCallOptions() {
+  CallOptions options{.device_region = absl::GetFlag(FLAGS_device_region)};
+  if (const std::string layer = absl::GetFlag(FLAGS_layer); !layer.empty()) {
+    if (!absl::SimpleAtoi(layer, &options.layer.emplace()))
+      return BadFlag("layer", "a number", layer);
+  }
+  const std::string scope = absl::GetFlag(FLAGS_scope);
+  if (scope != "mlp" && scope != "block") return BadFlag("scope", "mlp or block", scope);
+  options.scope = scope == "mlp" ? Scope::kMlp : Scope::kBlock;
+  return options;
+}
+
+absl::StatusOr<BenchOptions> ParseBenchOptions() {
+  BenchOptions options{.duration = absl::GetFlag(FLAGS_duration),
+                       .json = absl::GetFlag(FLAGS_json)};
+  ASSIGN_OR_RETURN(options.tokens, ParseNumbers("tokens", absl::GetFlag(FLAGS_tokens), 0, 1 << 17));
+  ASSIGN_OR_RETURN(options.concurrency,
+                   ParseNumbers("concurrency", absl::GetFlag(FLAGS_concurrency), 1, 1024));
+  const std::optional<DType> dtype = ParseDType(absl::AsciiStrToUpper(absl::GetFlag(FLAGS_dtype)));
+  if (!dtype) return BadFlag("dtype", "bf16, f16 or f32", absl::GetFlag(FLAGS_dtype));
+  options.dtype = *dtype;
+  return options;
+}
+
+absl::Status PrintInfo(Client& client) {
+  ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo());
+  std::string text;
+  if (absl::GetFlag(FLAGS_json)) {
+    google::protobuf::util::JsonPrintOptions options;
+    options.preserve_proto_field_names = true;
+    options.add_whitespace = true;
+    if (!google::protobuf::util::MessageToJsonString(info, &text, options).ok()) {
+      return absl::InternalError("cannot print the reply as JSON");
+    }
+  } else {
+    google::protobuf::TextFormat::Printer printer;
+    printer.SetUseShortRepeatedPrimitives(true);
+    printer.SetUseUtf8StringEscaping(true);
+    if (!printer.PrintToString(info, &text)) return absl::InternalError("cannot print the reply");
+  }
+  std::cout << text;
+  return absl::OkStatus();
+}
+
+absl::Status Run(const StringList& arguments) {
+  const auto is = [&](const char* command, size_t operands) {
+    return arguments.size() == operands + 1 && arguments[0] == command;
+  };
+  const auto source = [&] {
+    return ModelSource{arguments[1], absl::GetFlag(FLAGS_layers), absl::GetFlag(FLAGS_revision)};
+  };
+  if (is("pull", 2)) return PullModel(source(), arguments[2]);
+
+  ClientOptions options{.target = absl::GetFlag(FLAGS_target),
+                        .timeout = absl::GetFlag(FLAGS_timeout),
+                        .weights_fingerprint = absl::GetFlag(FLAGS_fingerprint)};
+  if (const std::string path = absl::GetFlag(FLAGS_auth_token_file); !path.empty()) {
+    ASSIGN_OR_RETURN(options.token, ReadTokenFile(path));
+  }
+  ASSIGN_OR_RETURN(const CallOptions call, ParseCallOptions());
+  ASSIGN_OR_RETURN(const BenchOptions bench, ParseBenchOptions());
+  Client client(options);
+  if (is("info", 0)) return PrintInfo(client);
+  if (is("forward", 2)) return Forward(client, call, arguments[1], arguments[2]);
+  if (is("bench", 0)) return Bench(client, call, bench);
+  if (is("verify", 1)) return Verify(client, source(), bench.tokens);
+  std::cerr << kUsage << "\n\n";
+  return absl::InvalidArgumentError("expected one of these commands; --help lists the flags");
+}
+
+}  // namespace
+}  // namespace glm_offload::cli
+
+int main(int argc, char** argv) {
+  namespace cli = glm_offload::cli;
+  const absl::Status status = cli::Run(glm_offload::StartProgram(argc, argv, cli::kUsage));
+  if (!status.ok()) std::cerr << "glm-offload: " << status << "\n";
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# Set-up shared by the scripts. Sourcing it moves to the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "No apt-get here; assuming the equivalents of these are installed: $*" >&2
+    return
+  fi
+  local missing=() package as_root=()
+  for package in "$@"; do
+    dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing ${missing[*]}" >&2
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Puts the Python tools on the PATH. They take several GB, so checkouts share them.
+need_python() {
+  local venv="${XDG_CACHE_HOME:-$HOME/.cache}/glm-offload-dev/venv"
+  if ! cmp -s requirements-dev.txt "$venv/requirements-dev.txt"; then
+    need_packages python3 python3-venv
+    python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet -r requirements-dev.txt
+    cp requirements-dev.txt "$venv"
+  fi
+  PATH="$venv/bin:$PATH"
+}

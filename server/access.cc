@@ -1,0 +1,39 @@
+#include "server/access.h"
+
+#include <arpa/inet.h>
+#include <openssl/crypto.h>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+
+namespace glm_offload {
+
+absl::Status CheckBearerToken(absl::string_view token, absl::string_view header) {
+  if (token.empty()) return absl::OkStatus();
+  constexpr absl::string_view kScheme = "Bearer ";
+  if (!absl::StartsWithIgnoreCase(header, kScheme)) {
+    return absl::UnauthenticatedError("expected the header \"authorization: Bearer TOKEN\"");
+  }
+  header.remove_prefix(kScheme.size());
+  if (header.size() != token.size() ||
+      CRYPTO_memcmp(header.data(), token.data(), token.size()) != 0) {
+    return absl::UnauthenticatedError("the bearer token is wrong");
+  }
+  return absl::OkStatus();
+}
+
+bool IsLocalAddress(absl::string_view address) {
+  if (absl::StartsWith(address, "unix:") || absl::StartsWith(address, "unix-abstract:"))
+    return true;
+  const std::string host = absl::StrReplaceAll(
+      address.substr(0, address.rfind(':')),
+      {{"ipv4:", ""}, {"ipv6:", ""}, {"[", ""}, {"]", ""}, {"%5B", ""}, {"%5D", ""}});
+  in_addr v4;
+  in6_addr v6;
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return host == "localhost";
+}
+
+}  // namespace glm_offload

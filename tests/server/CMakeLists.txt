@@ -1,0 +1,3 @@
+glm_test(server
+  SOURCES access_test.cc service_test.cc
+  DEPS glm_server glm_client glm_backend_fixture glm_held_backend)
