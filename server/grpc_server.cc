@@ -8,11 +8,14 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <optional>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/synchronization/notification.h"
 #include "base/status_macros.h"
 #include "glm_offload/v1/dense_layer.grpc.pb.h"
 #include "server/access.h"
@@ -230,12 +233,32 @@ bool IsLiveUnixSocket(absl::string_view address) {
   return connect(probe, reinterpret_cast<sockaddr*>(&name), sizeof(name)) == 0;
 }
 
+// gRPC 1.51's callback threads sleep for 100 ms after each second with no event, which would stall
+// one in eleven calls to a quiet server. A call within the process keeps one of them awake.
+class Heartbeat {
+ public:
+  explicit Heartbeat(grpc::Server& server)
+      : thread_([this, stub = Api::NewStub(server.InProcessChannel({}))] {
+          while (!stop_.WaitForNotificationWithTimeout(absl::Milliseconds(500))) {
+            grpc::ClientContext context;
+            v1::ModelInfo info;
+            static_cast<void>(stub->GetModelInfo(&context, {}, &info));
+          }
+        }) {}
+  ~Heartbeat() { stop_.Notify(); }
+
+ private:
+  absl::Notification stop_;
+  std::jthread thread_;
+};
+
 class RunningServer final : public GrpcServer {
  public:
   RunningServer(const Options& options, ServerState& state, Metrics& metrics)
       : service_(options.token, state, metrics), address_(options.address) {}
 
   ~RunningServer() override {
+    heartbeat_.reset();
     // Idle streams never end by themselves. The grace is for replies still in the socket.
     constexpr std::chrono::milliseconds kGrace(200);
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kGrace);
@@ -258,6 +281,7 @@ class RunningServer final : public GrpcServer {
                                                  ": it is in use, or not an address of this host"));
     }
     SetServing(false);
+    heartbeat_.emplace(*server_);
     if (absl::EndsWith(address_, ":0"))
       address_.replace(address_.size() - 1, 1, absl::StrCat(port));
     return absl::OkStatus();
@@ -275,6 +299,7 @@ class RunningServer final : public GrpcServer {
   Service service_;
   std::string address_;
   std::unique_ptr<grpc::Server> server_;
+  std::optional<Heartbeat> heartbeat_;
 };
 
 }  // namespace

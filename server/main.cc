@@ -133,7 +133,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Load(Metrics& metrics, StopReason& stop)
       metrics);
 }
 
-absl::Status Serve(ServerState& state, Metrics& metrics, StopReason& stop) {
+absl::Status Serve(ServerState& state, Metrics& metrics, StopReason& stop,
+                   std::unique_ptr<HttpServer>& http) {
   const absl::Time start = absl::Now();
   GrpcServer::Options options{.address = absl::GetFlag(FLAGS_listen),
                               .max_request_bytes = absl::GetFlag(FLAGS_max_request_mib) * kMiB};
@@ -141,8 +142,7 @@ absl::Status Serve(ServerState& state, Metrics& metrics, StopReason& stop) {
     ASSIGN_OR_RETURN(options.token, ReadTokenFile(path));
   }
   ASSIGN_OR_RETURN(const auto grpc, GrpcServer::Start(options, state, metrics));
-  ASSIGN_OR_RETURN(const auto http,
-                   HttpServer::Start(absl::GetFlag(FLAGS_http_listen), state, metrics));
+  ASSIGN_OR_RETURN(http, HttpServer::Start(absl::GetFlag(FLAGS_http_listen), state, metrics));
   spdlog::info("listening: gRPC on {} and HTTP on {}", grpc->address(), http->address());
 
   ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine, Load(metrics, stop));
@@ -174,11 +174,13 @@ int main(int argc, char** argv) {
   Metrics metrics(Version());
   StopReason stop;
   ServerState state;
+  std::unique_ptr<HttpServer> http;
   if (status.ok()) {
     WatchSignals(state, stop);
-    status = Serve(state, metrics, stop);
+    status = Serve(state, metrics, stop, http);
   }
   if (!status.ok()) spdlog::error("{}", std::string(status.message()));
-  // The signal thread still refers to the objects above, and the system frees memory faster.
+  // No destructors: the signal thread still refers to these objects, and CivetWeb takes 2 s to
+  // stop.
   std::_Exit(status.ok() ? 0 : 1);
 }

@@ -24,10 +24,8 @@ namespace {
 constexpr int64_t kChunkBytes = kMiB;
 // Waking a sleeping thread costs as much as a fifth of a small call on a GPU.
 constexpr absl::Duration kSpinTime = absl::Microseconds(400);
-// A stream may have lost its server while it was idle, and gRPC 1.51 now and then fails to open one
-// of several connections at once. Neither says anything about the call, which is safe to repeat.
-constexpr int kAttempts = 2;
 
+// The server is gone or going, which says nothing about the call. Calls are safe to repeat.
 bool WorthRepeating(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsCancelled(status);
 }
@@ -128,9 +126,21 @@ class Client::Connections {
     } while (std::ssize(channels_) < options.connections);
   }
 
-  const std::shared_ptr<grpc::Channel>& NextChannel() {
-    return channels_[channels_taken_++ % channels_.size()];
+  // Returns call(channel), moving on while a channel cannot connect. One may fail where the next
+  // does not: gRPC 1.51 now and then loses errno when it opens several at once.
+  template <typename Call>
+  auto OnAnyChannel(Call call) {
+    const size_t first = calls_placed_++;
+    for (size_t tried = 1;; ++tried) {
+      const std::shared_ptr<grpc::Channel>& channel = channels_[(first + tried) % channels_.size()];
+      auto result = call(channel);
+      if (!absl::IsUnavailable(result.status()) || tried == channels_.size() ||
+          channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY) {
+        return result;
+      }
+    }
   }
+
   int parallelism() const { return std::min<int>(channels_.size(), std::max(cpus_, 2)); }
 
   absl::StatusOr<CallStats> Forward(v1::ForwardDenseRequest request,
@@ -156,20 +166,23 @@ class Client::Connections {
     // Spinning pays only with cores to spare, for the server too if it is on this host.
     const bool spin = ++calls_ == 1 && cpus_ >= 4;
     const absl::Cleanup count = [&] { --calls_; };
-    std::unique_ptr<CallStream> stream = TakeIdleStream();
-    for (int attempt = 1;; ++attempt) {
-      if (stream == nullptr)
-        stream = std::make_unique<CallStream>(NextChannel(), NewContext(options_));
+    const auto exchange = [&](std::unique_ptr<CallStream> stream) {
       absl::StatusOr<grpc::ByteBuffer> reply =
           stream->Exchange(request, deadline, spin ? kSpinTime : absl::ZeroDuration());
       if (reply.ok()) {
         absl::MutexLock lock(&mutex_);
         idle_.push_back(std::move(stream));
-        return reply;
       }
-      if (attempt == kAttempts || !WorthRepeating(reply.status())) return reply;
-      stream.reset();
+      return reply;
+    };
+    if (std::unique_ptr<CallStream> idle = TakeIdleStream()) {
+      // It may have lost its server while it waited.
+      absl::StatusOr<grpc::ByteBuffer> reply = exchange(std::move(idle));
+      if (!WorthRepeating(reply.status())) return reply;
     }
+    return OnAnyChannel([&](const auto& channel) {
+      return exchange(std::make_unique<CallStream>(channel, NewContext(options_)));
+    });
   }
 
   std::unique_ptr<CallStream> TakeIdleStream() {
@@ -184,7 +197,7 @@ class Client::Connections {
   const int cpus_ = AvailableCpus();
   std::vector<std::shared_ptr<grpc::Channel>> channels_;
 
-  std::atomic<size_t> channels_taken_ = 0;
+  std::atomic<size_t> calls_placed_ = 0;
   std::atomic<int> calls_ = 0;
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<CallStream>> idle_ ABSL_GUARDED_BY(mutex_);
@@ -197,16 +210,14 @@ Client::~Client() = default;
 
 absl::StatusOr<v1::ModelInfo> Client::GetModelInfo() {
   const absl::Time deadline = absl::Now() + options_.timeout;
-  for (int attempt = 1;; ++attempt) {
+  return connections_->OnAnyChannel([&](const auto& channel) -> absl::StatusOr<v1::ModelInfo> {
     const auto context = NewContext(options_);
     context->set_deadline(absl::ToChronoTime(deadline));
     v1::ModelInfo info;
-    const absl::Status status =
-        wire::FromGrpc(v1::DenseLayerService::Stub(connections_->NextChannel())
-                           .GetModelInfo(context.get(), {}, &info));
-    if (status.ok()) return info;
-    if (attempt == kAttempts || !WorthRepeating(status)) return status;
-  }
+    RETURN_IF_ERROR(wire::FromGrpc(
+        v1::DenseLayerService::Stub(channel).GetModelInfo(context.get(), {}, &info)));
+    return info;
+  });
 }
 
 absl::StatusOr<CallStats> Client::ForwardDense(const DenseCall& call,
@@ -249,9 +260,12 @@ absl::StatusOr<CallStats> Client::ForwardDense(const DenseCall& call,
 }
 
 absl::StatusOr<std::unique_ptr<DeviceRegion>> Client::OpenDeviceRegion(int64_t bytes) {
-  auto region = std::make_unique<LeasedRegion>();
-  RETURN_IF_ERROR(region->Open(connections_->NextChannel(), options_, bytes));
-  return region;
+  return connections_->OnAnyChannel(
+      [&](const auto& channel) -> absl::StatusOr<std::unique_ptr<DeviceRegion>> {
+        auto region = std::make_unique<LeasedRegion>();
+        RETURN_IF_ERROR(region->Open(channel, options_, bytes));
+        return region;
+      });
 }
 
 absl::StatusOr<CallStats> Client::ForwardDense(const DenseCall& call, const DeviceRegion& region,
