@@ -218,13 +218,15 @@ TEST_P(Conformance, FlagsOnlyTheCallThatOverflowsFp16) {
 }
 
 TEST_P(Conformance, PassesTheSelfCheckOnlyWithItsOwnWeights) {
-  OPEN_OR_RETURN(GetParam(), SmallPreset(96, 80), {0, 1}, 8);
-  ThreadPool pool(1);
-  EXPECT_OK(SelfCheck(model_, *backend_, pool));
-  std::swap(model_.layers[1].gate, model_.layers[1].up);
-  EXPECT_THAT(
-      SelfCheck(model_, *backend_, pool),
-      FailsWith(absl::StatusCode::kInternal, "disagrees with the fp64 reference on layer 1"));
+  for (const auto format : {SyntheticFormat::kBf16, SyntheticFormat::kBlockFp8}) {
+    OPEN_OR_RETURN(GetParam(), SmallPreset(96, 80, format), {0, 1}, 8);
+    ThreadPool pool(1);
+    EXPECT_OK(SelfCheck(model_, *backend_, pool));
+    std::swap(model_.layers[1].gate, model_.layers[1].up);
+    EXPECT_THAT(
+        SelfCheck(model_, *backend_, pool),
+        FailsWith(absl::StatusCode::kInternal, "disagrees with the fp64 reference on layer 1"));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, Conformance, testing::ValuesIn(AllSubjects()),

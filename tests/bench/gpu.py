@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import triton
 import triton.language as tl
-from timing import SHAPES, microseconds, our_backend, print_table, ratios
+from timing import SHAPES, column, microseconds, our_backend, print_table, ratios
 from torch_mlp import TorchLayers
 
 SIZES = [1, 7, 16, 32, 64, 100, 128, 200, 256, 410, 512, 1024, 1500, 2048, 4096, 8192]
@@ -53,18 +53,19 @@ def time_torch(model: str) -> tuple[list[float], list[float]]:
 
 
 def compare(model: str, bandwidth: float, flops: float, options: bool) -> None:
-    def ours(name: str, *flags: str) -> list[float]:
+    def ours(name: str, *flags: str) -> list[dict[str, float]]:
         rows = our_backend(name, "cuda", SIZES, *flags)
         print(
             f"{' '.join([name, *flags])}: worst row error {rows[0]['error']}, "
             f"batch-invariant: {bool(rows[0]['batch_invariant'])}"
         )
-        return [row["device_us"] for row in rows]
+        return rows
 
     weights = 3 * SHAPES[model][0] * SHAPES[model][1]
     limit = [max(2 * weights / bandwidth, 2 * weights * tokens / flops) for tokens in SIZES]
     eager, compiled = time_torch(model)
-    bf16, fp8 = ours(model), ours(f"{model}-fp8")
+    rows = ours(model)
+    bf16, fp8 = column(rows, "device_us"), column(ours(f"{model}-fp8"), "device_us")
     columns: dict[str, Sequence[object]] = {
         "Tokens": SIZES,
         "Limit": limit,
@@ -73,11 +74,13 @@ def compare(model: str, bandwidth: float, flops: float, options: bool) -> None:
         "Ours": bf16,
         "Ours / limit": ratios(bf16, limit),
         "Best PyTorch / ours": ratios(map(min, eager, compiled), bf16),
+        "Ours, host to host": column(rows, "latency_us"),
         "Ours, FP8 weights": fp8,
     }
     if options:
-        columns["and FP8 activations"] = ours(f"{model}-fp8", "--fp8_activations")
-        columns["bf16, not invariant"] = ours(model, "--nobatch_invariant")
+        rounded = ours(f"{model}-fp8", "--fp8_activations")
+        columns["and FP8 activations"] = column(rounded, "device_us")
+        columns["bf16, not invariant"] = column(ours(model, "--nobatch_invariant"), "device_us")
     print_table(f"{model}, microseconds a layer", columns)
     print(f"\nFP8 weights at one token: {weights / fp8[0] / bandwidth:.0%} of bandwidth\n")
 

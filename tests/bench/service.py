@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import CLI, Server
-from timing import SHAPES, commas, json_lines, print_table, ratios
+from timing import SHAPES, column, commas, json_lines, print_table, ratios
 
 HERE = Path(__file__).parent
 MODEL = "glm-4.5"
@@ -20,10 +20,6 @@ PROCESSES = 8
 CALLERS = 64
 
 Rows = list[dict[str, Any]]
-
-
-def column(rows: Rows, name: str = "p50_us") -> list[float]:
-    return [row[name] for row in rows]
 
 
 def from_grpcio(target: str, sizes: Sequence[int], callers: int, seconds: float) -> Rows:
@@ -74,7 +70,8 @@ def main() -> None:
         print_table(f"{MODEL} on {server.info().device_name}, median microseconds a call", columns)
         (crowd,) = from_our_client(server.target, [1], 3 * seconds, f"--concurrency={CALLERS}")
         print(
-            f"\n{CALLERS} callers of one token, calls a second: grpcio + PyTorch {peer_crowd:,.0f}; "
+            f"\n{CALLERS} callers of one token, calls a second: "
+            f"grpcio + PyTorch {peer_crowd:,.0f}; "
             f"our server from grpcio {crowd_from_grpcio(server.target, 3 * seconds):,.0f}; "
             f"our server and client {crowd['tokens_per_second']:,.0f} "
             f"({crowd['tokens_per_second'] / peer_crowd:.1f}x, p99 {crowd['p99_us']:,.0f} us, "

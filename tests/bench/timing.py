@@ -42,6 +42,10 @@ def json_lines(*command: object) -> list[dict[str, Any]]:
     return [json.loads(line) for line in output.splitlines()]
 
 
+def column(rows: Iterable[dict[str, Any]], name: str = "p50_us") -> list[float]:
+    return [row[name] for row in rows]
+
+
 def commas(values: Iterable[object]) -> str:
     return ",".join(map(str, values))
 

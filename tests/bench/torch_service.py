@@ -1,4 +1,4 @@
-"""The peer: ForwardDense from grpcio and PyTorch. Prints its address, and serves until stdin closes."""
+"""The peer: ForwardDense from grpcio and PyTorch. Prints its address; stops when stdin closes."""
 
 import sys
 import warnings

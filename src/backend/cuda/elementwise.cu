@@ -38,6 +38,7 @@ __global__ void __launch_bounds__(kThreads) PrepareRows(BatchRows rows, Bf16* ml
 }
 
 __global__ void __launch_bounds__(kThreads) FinishRows(BatchRows rows, PartialSums mlp_output) {
+  LetNextKernelStart();
   const RowTask task = rows.tasks[blockIdx.x];
   AwaitPreviousKernel();
   if (task.input == nullptr) return;

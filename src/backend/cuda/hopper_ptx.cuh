@@ -128,8 +128,7 @@ __device__ void AwaitSums(float (&sums)[kCount]) {
 
 // sums[64, N] += a[64, 16] x b[N, 16] transposed, with `a` in shared memory or in registers.
 // Inline assembly needs every register spelled out, hence the macros.
-#define GLM_NAMES_8 "%0,%1,%2,%3"
-#define GLM_NAMES_16 GLM_NAMES_8 ",%4,%5,%6,%7"
+#define GLM_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define GLM_NAMES_32 GLM_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define GLM_NAMES_64 GLM_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define GLM_NAMES_96 GLM_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -165,7 +164,6 @@ __device__ void AwaitSums(float (&sums)[kCount]) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                           \
   }
 
-GLM_DEFINE_WGMMA(8, 4, 5, 6, 7, 8)
 GLM_DEFINE_WGMMA(16, 8, 9, 10, 11, 12)
 GLM_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
 GLM_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)

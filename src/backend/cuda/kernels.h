@@ -31,7 +31,7 @@ cudaError_t LaunchQuantize(const Bf16* input, int tokens, int cols, uint8_t* cod
 // How the Hopper kernel divides a product among thread blocks.
 struct HopperTile {
   int rows = 64;    // A multiple of 16. A warpgroup takes up to kRowsPerWarpgroup.
-  int tokens = 8;   // One of kHopperTileTokens.
+  int tokens = 16;  // One of kHopperTileTokens.
   int cluster = 1;  // Blocks that share one load of the input.
   int parts = 1;    // More than one only with Epilogue::kF32.
   int stages = 2;   // Tiles buffered in shared memory.
@@ -39,7 +39,7 @@ struct HopperTile {
 };
 
 inline constexpr int kRowsPerWarpgroup = 64;
-inline constexpr int kHopperTileTokens[] = {8, 16, 32, 64, 96, 128, 160, 192, 256};
+inline constexpr int kHopperTileTokens[] = {16, 32, 64, 96, 128, 160, 192, 256};
 inline constexpr int kHopperMaxStages = 32;
 inline constexpr int kHopperSharedBytes = 225 * 1024;
 

@@ -1,0 +1,100 @@
+// The most that this machine's cores can read and multiply, as a JSON object. Built for this
+// machine.
+#include <algorithm>
+#include <cstring>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/arithmetic.h"
+#include "base/cpu_limit.h"
+#include "base/host_memory.h"
+#include "base/thread_pool.h"
+
+namespace glm_offload {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+using Vector = float __attribute__((vector_size(kVectorBytes)));
+
+// Enough independent sums to cover the latency of every multiplier.
+constexpr int kChains = kVectorBytes == 32 ? 12 : 24;
+constexpr int64_t kSteps = 2'000'000;
+
+volatile float sink;
+
+// The best of several runs of work(thread) on all threads, in microseconds.
+double Fastest(ThreadPool& pool, absl::FunctionRef<void(int64_t)> work) {
+  absl::Duration best = absl::InfiniteDuration();
+  for (int run = 0; run < 9; ++run) {
+    const absl::Time start = absl::Now();
+    pool.ForEach(pool.size(), [&](int64_t task, int) { work(task); });
+    best = std::min(best, absl::Now() - start);
+  }
+  return absl::ToDoubleMicroseconds(best);
+}
+
+template <int kStreams>
+double BytesPerMicrosecond(ThreadPool& pool, const std::byte* memory, int64_t bytes) {
+  // An odd count, so that the streams do not compete for the same cache sets.
+  const int64_t count = (bytes / kVectorBytes / pool.size() / kStreams - 100) | 1;
+  const double time = Fastest(pool, [&](int64_t thread) {
+    const Vector* first = reinterpret_cast<const Vector*>(memory) + thread * kStreams * count;
+    Vector sums[kStreams] = {};
+    for (int64_t i = 0; i < count; ++i) {
+      GLM_UNROLL
+      for (int stream = 0; stream < kStreams; ++stream) sums[stream] += first[stream * count + i];
+    }
+    for (const Vector& sum : sums) sink = sum[0];
+  });
+  return count * kVectorBytes * pool.size() * kStreams / time;
+}
+
+template <typename Step>
+double InstructionsPerMicrosecond(ThreadPool& pool, Step step) {
+  const double time = Fastest(pool, [&](int64_t) {
+    const Vector factor = Vector{} + 0.5F * sink / sink;
+    Vector sums[kChains];
+    for (Vector& sum : sums) sum = factor * sink;
+    for (int64_t i = 0; i < kSteps; ++i) {
+      GLM_UNROLL
+      for (Vector& sum : sums) sum = step(sum, factor);
+    }
+    for (const Vector& sum : sums) sink = sum[0];
+  });
+  return kSteps * kChains * pool.size() / time;
+}
+
+void Measure() {
+  ThreadPool pool(AvailableCpus());
+  constexpr int64_t kBytes = 1024 * kMiB;
+  const auto memory = MapHostMemory(kBytes).value();
+  std::memset(memory.get(), 0x30, kBytes);
+  const double bytes = std::max({BytesPerMicrosecond<1>(pool, memory.get(), kBytes),
+                                 BytesPerMicrosecond<4>(pool, memory.get(), kBytes),
+                                 BytesPerMicrosecond<8>(pool, memory.get(), kBytes)});
+  constexpr int kLanes = kVectorBytes / sizeof(float);
+  double flops = 2 * kLanes *
+                 InstructionsPerMicrosecond(pool, [](Vector sum, Vector x) { return sum * x + x; });
+#ifdef __AVX512BF16__
+  const auto pair_dot = [](Vector sum, Vector x) {
+    asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(x));
+    return sum;
+  };
+  flops = std::max(flops, 4 * kLanes * InstructionsPerMicrosecond(pool, pair_dot));
+#endif
+  std::cout << absl::StrFormat(R"({"threads": %d, "bytes_per_us": %.0f, "flops_per_us": %.0f})",
+                               pool.size(), bytes, flops)
+            << "\n";
+}
+
+}  // namespace
+}  // namespace glm_offload
+
+int main() { glm_offload::Measure(); }  // NOLINT(bugprone-exception-escape)

@@ -1,0 +1,50 @@
+"""The MLP in ggml, through its C API."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch_mlp import TorchLayers
+
+GGML_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+ARENA_BYTES = 4 << 30
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = [("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool)]
+
+
+class GgmlLayers:
+    def __init__(self, library: Path, layers: TorchLayers, dtype: torch.dtype) -> None:
+        self.library = ctypes.CDLL(str(library))
+        self.call("cpu_init")
+        self.context = self.call("init", InitParams(ARENA_BYTES, None, False))
+        self.weights = [
+            [self.tensor(matrix.to(dtype)) for matrix in (gate_up, down)]
+            for gate_up, down in zip(layers.gate_up, layers.down, strict=True)
+        ]
+
+    def call(self, name: str, *arguments: Any) -> c_void_p:
+        function = getattr(self.library, f"ggml_{name}")
+        function.restype = c_void_p
+        return c_void_p(function(*arguments))
+
+    def tensor(self, values: torch.Tensor) -> c_void_p:
+        rows, cols = map(c_int64, values.shape)
+        tensor = self.call("new_tensor_2d", self.context, GGML_TYPES[values.dtype], cols, rows)
+        ctypes.memmove(self.call("get_data", tensor), values.data_ptr(), values.nbytes)
+        return tensor
+
+    def graphs(self, x: torch.Tensor, threads: int) -> Callable[[int], object]:
+        graphs = []
+        for gate_up, down in self.weights:
+            merged = self.call("mul_mat", self.context, gate_up, self.tensor(x.float()))
+            y = self.call("mul_mat", self.context, down, self.call("swiglu", self.context, merged))
+            graphs.append(self.call("new_graph", self.context))
+            self.call("build_forward_expand", graphs[-1], y)
+        return lambda layer: self.call(
+            "graph_compute_with_ctx", self.context, graphs[layer], c_int(threads)
+        )
