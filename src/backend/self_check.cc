@@ -1,7 +1,6 @@
 #include "backend/self_check.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
@@ -25,10 +24,6 @@ absl::StatusOr<double> SelfCheck(const Model& model, Backend& backend, ThreadPoo
     RETURN_IF_ERROR(ReferenceForward(model.spec, layer, absl::MakeSpan(expected), pool));
 
     for (const auto& [scope, values] : expected) {
-      if (!std::all_of(values.begin(), values.end(), [](double v) { return std::isfinite(v); })) {
-        return absl::DataLossError(
-            absl::StrFormat("the weights of layer %d hold NaN or infinity", layer.index));
-      }
       std::copy(probe.begin(), probe.end(), row.begin());
       Batch batch{position, {{memory.get(), memory.get(), 1, DType::kF32, scope}}};
       RETURN_IF_ERROR(backend.Start(batch));

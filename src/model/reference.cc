@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 
 namespace glm_offload {
@@ -22,15 +23,8 @@ double Dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::accumulate(sums, sums + kLanes, 0.0);
 }
 
-void RmsNorm(const std::vector<float>& weights, double epsilon, std::vector<double>& row) {
-  const double rms = std::sqrt(Dot(row, row) / row.size() + epsilon);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] / rms * weights[i];
-}
-
-}  // namespace
-
-absl::StatusOr<ExactRows> ReferenceMultiply(const WeightMatrix& matrix, const ExactRows& inputs,
-                                            ThreadPool& pool) {
+absl::StatusOr<ExactRows> Multiply(int layer, const WeightMatrix& matrix, const ExactRows& inputs,
+                                   ThreadPool& pool) {
   ExactRows outputs(inputs.size(), std::vector<double>(matrix.rows()));
   RETURN_IF_ERROR(ForEachRowBlock(matrix, pool, [&](int64_t row, absl::Span<const Bf16> block) {
     std::vector<double> weights(matrix.cols());
@@ -39,13 +33,26 @@ absl::StatusOr<ExactRows> ReferenceMultiply(const WeightMatrix& matrix, const Ex
       for (size_t i = 0; i < inputs.size(); ++i) outputs[i][row] = Dot(weights, inputs[i]);
     }
   }));
+  for (const std::vector<double>& row : outputs) {
+    if (!std::isfinite(Dot(row, row))) {
+      return absl::DataLossError(
+          absl::StrCat("the weights of layer ", layer, " hold NaN or infinity"));
+    }
+  }
   return outputs;
 }
 
+void RmsNorm(const std::vector<float>& weights, double epsilon, std::vector<double>& row) {
+  const double rms = std::sqrt(Dot(row, row) / row.size() + epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] / rms * weights[i];
+}
+
+}  // namespace
+
 absl::StatusOr<ExactRows> ReferenceSwiGlu(const ModelSpec& spec, const LayerWeights& layer,
                                           const ExactRows& inputs, ThreadPool& pool) {
-  ASSIGN_OR_RETURN(const ExactRows gates, ReferenceMultiply(*layer.gate, inputs, pool));
-  ASSIGN_OR_RETURN(ExactRows activations, ReferenceMultiply(*layer.up, inputs, pool));
+  ASSIGN_OR_RETURN(const ExactRows gates, Multiply(layer.index, *layer.gate, inputs, pool));
+  ASSIGN_OR_RETURN(ExactRows activations, Multiply(layer.index, *layer.up, inputs, pool));
   const double limit = spec.swiglu_limit;
   for (size_t row = 0; row < inputs.size(); ++row) {
     for (int64_t i = 0; i < spec.intermediate; ++i) {
@@ -57,6 +64,11 @@ absl::StatusOr<ExactRows> ReferenceSwiGlu(const ModelSpec& spec, const LayerWeig
   return activations;
 }
 
+absl::StatusOr<ExactRows> ReferenceDown(const LayerWeights& layer, const ExactRows& inputs,
+                                        ThreadPool& pool) {
+  return Multiply(layer.index, *layer.down, inputs, pool);
+}
+
 absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
                               absl::Span<ReferenceRow> rows, ThreadPool& pool) {
   ExactRows inputs;
@@ -66,7 +78,7 @@ absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
   }
 
   ASSIGN_OR_RETURN(const ExactRows activations, ReferenceSwiGlu(spec, layer, inputs, pool));
-  ASSIGN_OR_RETURN(ExactRows outputs, ReferenceMultiply(*layer.down, activations, pool));
+  ASSIGN_OR_RETURN(ExactRows outputs, ReferenceDown(layer, activations, pool));
   for (size_t row = 0; row < rows.size(); ++row) {
     if (rows[row].scope == Scope::kBlock) {
       if (spec.has_output_norm) RmsNorm(layer.output_norm, spec.norm_epsilon, outputs[row]);

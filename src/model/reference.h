@@ -17,7 +17,8 @@ struct ReferenceRow {
   std::vector<double> values;  // [hidden]
 };
 
-// Replaces each row's values with the layer's result, in one pass over the weights.
+// Replaces each row's values with the layer's result, in one pass over the weights. The values
+// must be finite: a result that is not is reported as damage to the weights.
 absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
                               absl::Span<ReferenceRow> rows, ThreadPool& pool);
 
@@ -25,8 +26,8 @@ absl::Status ReferenceForward(const ModelSpec& spec, const LayerWeights& layer,
 using ExactRows = std::vector<std::vector<double>>;
 absl::StatusOr<ExactRows> ReferenceSwiGlu(const ModelSpec& spec, const LayerWeights& layer,
                                           const ExactRows& inputs, ThreadPool& pool);
-absl::StatusOr<ExactRows> ReferenceMultiply(const WeightMatrix& matrix, const ExactRows& inputs,
-                                            ThreadPool& pool);
+absl::StatusOr<ExactRows> ReferenceDown(const LayerWeights& layer, const ExactRows& inputs,
+                                        ThreadPool& pool);
 
 // Gathers a few rows of many calls, to check them all in one pass over the weights.
 class RowSampler {

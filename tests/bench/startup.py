@@ -8,18 +8,14 @@ import argparse
 import json
 import re
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "e2e"))
-
 from checkpoint_files import glm_config, random_layer
 from harness import Server
+from safetensors.torch import save_file
 
 HIDDEN, INTERMEDIATE, DENSE_LAYERS = 6144, 12288, 3
 INDEX_ENTRIES, SHARDS = 76_000, 282

@@ -40,25 +40,29 @@ def test_a_region_gives_the_bits_of_the_wire(model, tmp_path):
 
 
 @needs_gpu
-def test_cupy_can_map_a_region_and_finds_it_clean(small_model):
+@pytest.mark.parametrize("model", ["glm-4.5-air", "glm-4.5-air-fp8"])
+def test_a_region_comes_clean_and_only_its_output_changes(model):
     cupy = pytest.importorskip("cupy")
-    x = torch.randn(3, 96)
-    with Server(small_model) as server:
-        for _ in range(2):
-            lease, region = open_region(server, 4096)
+    rows = 1024
+    with Server(f"synthetic:{model}") as server:
+        for tokens in (203, 3, 411):
+            x = torch.randn(tokens, 4096).bfloat16()
+            lease, region = open_region(server, rows * 8192)
             address = cupy.cuda.runtime.ipcOpenMemHandle(region.ipc_handle)
-            memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, 4096, None), 0)
-            values = torch.as_tensor(cupy.ndarray(1024, cupy.float32, memory), device="cuda")
+            memory = cupy.cuda.UnownedMemory(address, region.size_bytes, None)
+            array = cupy.ndarray((rows, 4096), cupy.int16, cupy.cuda.MemoryPointer(memory, 0))
+            values = torch.as_tensor(array, device="cuda").view(torch.bfloat16)
             assert not values.any()
-            values[:288] = x.flatten()
-            torch.cuda.synchronize()
-            location = {"region_id": region.id, "output_offset": 2048}
-            tensor = {"dtype": 3, "shape": x.shape}
+            values.fill_(7)[:tokens] = x
+            expected = values.cpu()
+            expected[512 : 512 + tokens] = server.forward(0, x)
+
+            location = {"region_id": region.id, "output_offset": 512 * 8192}
+            tensor = {"dtype": 1, "shape": x.shape}
             server.stub.ForwardDense(
                 pb.ForwardDenseRequest(layer_idx=0, tensor=tensor, device_location=location)
             )
-            assert torch.equal(values[512:800].cpu().view(3, 96), server.forward(0, x))
-            assert not values[800:].any()
+            assert torch.equal(values.cpu(), expected)
             cupy.cuda.runtime.ipcCloseMemHandle(address)
             lease.cancel()
 

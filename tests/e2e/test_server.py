@@ -5,6 +5,7 @@ import os
 import grpc
 import pytest
 import torch
+from checkpoint_files import glm_config, random_layer, save_checkpoint
 from harness import DEVICE, Server, StartupError, request
 from stubs import pb
 
@@ -93,3 +94,10 @@ def test_checks_the_token_on_every_call_of_the_service(small_model, tmp_path):
         assert "UNAUTHENTICATED" in server.cli("info").stderr
         assert server.get("/readyz")[0] == 200
     assert "s3cre" not in server.log
+
+
+def test_refuses_weights_that_hold_nan(tmp_path):
+    weights = random_layer(0, 96, 160)
+    weights["model.layers.0.mlp.up_proj.weight"][159, 95] = torch.nan
+    with pytest.raises(StartupError, match="the weights of layer 0 hold NaN"):
+        Server(save_checkpoint(tmp_path, glm_config(96, 160, 1), weights))

@@ -130,7 +130,7 @@ HWY_NOINLINE void MultiplyTile(Pass pass, const typename Math::Input* input, flo
   for (const auto* end = input + pass.cols; input != end; input += 2, pass.pairs += kGroupRows) {
     GLM_UNROLL
     for (int line = 0; line < kPairBytes; line += kCacheLine) {
-      if (line == 0 || line < pass.prefetch_step) __builtin_prefetch(pass.prefetch + line, 0, 2);
+      if (line == 0 || line < pass.prefetch_step) __builtin_prefetch(pass.prefetch + line);
     }
     pass.prefetch += pass.prefetch_step;
     Math::Step(pass.pairs, input, sums);

@@ -16,18 +16,17 @@ constexpr int kProbeRows = 3;
 // E4M3 keeps three bits of mantissa, which costs about 4e-2 through the activation.
 constexpr double kFp8ActivationErrorLimit = 0.1;
 
-// Past the sizes where time is flat, padding adds at most an eighth (a quarter below 512 tokens).
+// Time is flat up to 128 tokens. Beyond, a bucket is at most an eighth larger than the one before,
+// and closest where cuBLASLt's best tile changes most often.
 std::vector<int> BucketsUpTo(int64_t max_rows) {
+  const auto step_after = [](int rows) {
+    if (rows < 128) return std::min(rows, 32);
+    if (rows < 512) return 16;
+    if (rows < 1024) return 32;
+    return rows < 2048 ? 128 : 256;
+  };
   std::vector<int> buckets = {8};
-  while (buckets.back() < max_rows) {
-    const int last = buckets.back();
-    const int step = last < 32     ? last
-                     : last < 256  ? 32
-                     : last < 1024 ? 64
-                     : last < 2048 ? 128
-                                   : 256;
-    buckets.push_back(last + step);
-  }
+  while (buckets.back() < max_rows) buckets.push_back(buckets.back() + step_after(buckets.back()));
   return buckets;
 }
 
@@ -139,7 +138,7 @@ absl::Status DeviceMlp::Tune(const Model& model, const BackendOptions& options,
   }
 
   RoundToBf16(activations);
-  ASSIGN_OR_RETURN(const ExactRows outputs, ReferenceMultiply(*layer.down, activations, pool));
+  ASSIGN_OR_RETURN(const ExactRows outputs, ReferenceDown(layer, activations, pool));
   ASSIGN_OR_RETURN(Tuner second, Tuner::Create(MakeProduct(0, buckets_.back(), Epilogue::kF32),
                                                activations, outputs, stream_));
 
@@ -155,8 +154,8 @@ absl::Status DeviceMlp::Tune(const Model& model, const BackendOptions& options,
 bool DeviceMlp::CanUseInPlace(const PlainRows& rows) const {
   // cuBLASLt's suggestions assume this alignment.
   const auto aligned = [](const void* at) { return reinterpret_cast<uintptr_t>(at) % 256 == 0; };
-  return !fp8_activations_ && hidden_ % kColumnBlock == 0 && aligned(rows.input) &&
-         aligned(rows.output);
+  const bool quantizes = fp8_activations_ && rows.count > kSmallBatchRows;
+  return !quantizes && hidden_ % kColumnBlock == 0 && aligned(rows.input) && aligned(rows.output);
 }
 
 absl::Status DeviceMlp::Enqueue(int layer, int bucket, const RowTask* tasks, RowTask* results,
