@@ -4,15 +4,17 @@ import argparse
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from ggml_mlp import GgmlLayers
 from stubs import BIN
-from timing import SHAPES, json_lines, microseconds, our_backend, print_table, ratios
+from timing import SHAPES, column, json_lines, microseconds, our_backend, print_table, ratios
 from torch.nn.functional import silu
 from torch_mlp import TorchLayers
 
 SIZES = [1, 4, 16, 64, 256]
+TURNS = 3
 
 # Given the input, returns the call for a layer.
 Peer = Callable[[torch.Tensor], Callable[[int], object]]
@@ -39,10 +41,16 @@ def packed_onednn(layers: TorchLayers) -> Peer:
     return prepare
 
 
-def milliseconds(hidden: int, *variants: Peer) -> list[float]:
-    """At each size, the time of the fastest variant."""
-    inputs = [torch.randn(tokens, hidden, dtype=torch.bfloat16) for tokens in SIZES]
-    return [min(microseconds(variant(x)) for variant in variants) / 1000 for x in inputs]
+def compare(model: str, tokens: int, peers: dict[str, list[Peer]]) -> dict[str, float]:
+    """Milliseconds for each. They take turns, because a shared machine's speed drifts."""
+    x = torch.randn(tokens, SHAPES[model][0], dtype=torch.bfloat16)
+    timers: dict[str, Callable[[], float]] = {
+        name: partial(microseconds, min((form(x) for form in forms), key=microseconds))
+        for name, forms in peers.items()
+    }
+    timers["Ours"] = lambda: our_backend(model, "cpu", [tokens])[0]["latency_us"]
+    turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
+    return {name: median(column(turns, name)) / 1000 for name in timers}
 
 
 @torch.inference_mode()
@@ -57,30 +65,30 @@ def main() -> None:
     threads, bandwidth, flops = limits["threads"], limits["bytes_per_us"], limits["flops_per_us"]
     weights = 3 * hidden * intermediate
     limit = [2 * weights * max(1 / bandwidth, tokens / flops) / 1000 for tokens in SIZES]
-    rows = our_backend(arguments.model, "cpu", SIZES)
-    ours = [row["latency_us"] / 1000 for row in rows]
 
     torch.set_num_threads(threads)
     bf16 = TorchLayers(hidden, intermediate, "cpu")
     f32 = TorchLayers(hidden, intermediate, "cpu", torch.float32)
-    peers = {"PyTorch": milliseconds(hidden, plain_torch(bf16), plain_torch(f32))}
+    peers = {"PyTorch": [plain_torch(bf16), plain_torch(f32)]}
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        peers["oneDNN"] = milliseconds(hidden, packed_onednn(bf16))
+        peers["oneDNN"] = [packed_onednn(bf16)]
     if arguments.ggml:
         forms = [GgmlLayers(arguments.ggml, bf16, kind) for kind in (torch.bfloat16, torch.half)]
-        peers["ggml"] = milliseconds(hidden, *(partial(f.graphs, threads=threads) for f in forms))
+        peers["ggml"] = [partial(form.graphs, threads=threads) for form in forms]
+    rows = [compare(arguments.model, tokens, peers) for tokens in SIZES]
+    ours = column(rows, "Ours")
 
     print(
-        f"{rows[0]['device']}, PyTorch {torch.__version__}: reads {bandwidth / 1000:.0f} GB/s, "
+        f"{threads} threads, PyTorch {torch.__version__}: reads {bandwidth / 1000:.0f} GB/s, "
         f"multiplies at {flops / 1000:.0f} GFLOP/s"
     )
     columns: dict[str, Sequence[object]] = {
         "Tokens": SIZES,
         "Limit": limit,
-        **peers,
+        **{name: column(rows, name) for name in peers},
         "Ours": ours,
         "Ours / limit": ratios(ours, limit),
-        "Best peer / ours": ratios(map(min, zip(*peers.values(), strict=True)), ours),
+        "Best peer / ours": ratios((min(row[name] for name in peers) for row in rows), ours),
     }
     print_table(f"{arguments.model}, milliseconds a layer", columns)
 

@@ -32,7 +32,8 @@ volatile float sink;
 // The best of several runs of work(thread) on all threads, in microseconds.
 double Fastest(ThreadPool& pool, absl::FunctionRef<void(int64_t)> work) {
   absl::Duration best = absl::InfiniteDuration();
-  for (int run = 0; run < 9; ++run) {
+  // Long enough to outlast a busy neighbour on a shared machine.
+  for (int run = 0; run < 60; ++run) {
     const absl::Time start = absl::Now();
     pool.ForEach(pool.size(), [&](int64_t task, int) { work(task); });
     best = std::min(best, absl::Now() - start);

@@ -32,8 +32,9 @@ def main() -> None:
     handler = grpc.unary_unary_rpc_method_handler(
         forward, pb.ForwardDenseRequest.FromString, pb.ForwardDenseResponse.SerializeToString
     )
+    pool = ThreadPoolExecutor(4)
     server = grpc.server(
-        ThreadPoolExecutor(4),
+        pool,
         [grpc.method_handlers_generic_handler(SERVICE, {"ForwardDense": handler})],
         options=NO_SIZE_LIMIT,
     )
@@ -41,7 +42,8 @@ def main() -> None:
     server.start()
     print(f"127.0.0.1:{port}", flush=True)
     sys.stdin.read()
-    server.stop(0)
+    server.stop(0).wait()
+    pool.shutdown()
 
 
 if __name__ == "__main__":

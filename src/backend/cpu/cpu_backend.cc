@@ -36,13 +36,22 @@ class CpuBackend final : public Backend {
              .weight_format = "bf16",
              .max_batch_rows = rows};
     tasks_.resize(rows);
-    input_.resize(rows * RoundUp(spec_.hidden, kChunkCols));
-    activations_.resize(rows * RoundUp(spec_.intermediate, kChunkCols));
-    output_.resize(rows * output_stride());
-    for (int thread = 0; thread < pool_.size(); ++thread) {
-      scratch_.push_back({std::vector<Bf16>(RoundUp(spec_.hidden, 2)),
-                          std::vector<float>(rows * kernel_.group_rows)});
-    }
+    prepared_rows_.resize(pool_.size(), std::vector<Bf16>(RoundUp(spec_.hidden, 2)));
+  }
+
+  // One mapping, which keeps vectors within cache lines and large batches within a few pages.
+  absl::Status AllocateBuffers() {
+    const int64_t rows = info_.max_batch_rows;
+    const int64_t input = rows * RoundUp(spec_.hidden, kChunkCols);
+    const int64_t activations = rows * RoundUp(spec_.intermediate, kChunkCols);
+    const int64_t sums = pool_.size() * rows * kernel_.group_rows;
+    ASSIGN_OR_RETURN(buffers_, MapHostMemory((input + activations + sums + rows * output_stride()) *
+                                             sizeof(float)));
+    input_ = reinterpret_cast<float*>(buffers_.get());
+    activations_ = input_ + input;
+    sums_ = activations_ + activations;
+    output_ = sums_ + sums;
+    return absl::OkStatus();
   }
 
   absl::Status AddLayer(const LayerWeights& source) {
@@ -69,21 +78,21 @@ class CpuBackend final : public Backend {
     RowTask* end = tasks_.data();
     for (const RowSpan& span : batch.spans) end = WriteRowTasks(span, spec_.hidden, end);
     const int64_t rows = batch.rows();
-    const PackedInput input{input_.data(), rows};
-    const PackedInput activations{activations_.data(), rows};
+    const PackedInput input{input_, rows};
+    const PackedInput activations{activations_, rows};
     const int64_t group_rows = kernel_.group_rows;
 
     pool_.ForEach(rows, [&](int64_t row, int thread) {
-      PrepareRow(SingleThread(), tasks_[row], constants, scratch_[thread].row.data());
-      kernel_.pack(scratch_[thread].row, input, row, 0);
+      PrepareRow(SingleThread(), tasks_[row], constants, prepared_rows_[thread].data());
+      kernel_.pack(prepared_rows_[thread], input, row, 0);
     });
     pool_.ForEach(layer.gate_up.groups(), [&](int64_t group, int thread) {
-      float* sums = scratch_[thread].sums.data();
+      float* sums = SumsOf(thread);
       kernel_.multiply(layer.gate_up.group(group), layer.gate_up.cols(), input, sums);
       kernel_.activate(sums, spec_.swiglu_limit, activations, group * group_rows / 2);
     });
     pool_.ForEach(layer.down.groups(), [&](int64_t group, int thread) {
-      float* sums = scratch_[thread].sums.data();
+      float* sums = SumsOf(thread);
       kernel_.multiply(layer.down.group(group), layer.down.cols(), activations, sums);
       for (int64_t row = 0; row < rows; ++row) {
         std::copy_n(sums + row * group_rows, group_rows,
@@ -117,11 +126,9 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  struct ThreadScratch {
-    std::vector<Bf16> row;
-    std::vector<float> sums;
-  };
-
+  float* SumsOf(int thread) const {
+    return sums_ + thread * info_.max_batch_rows * kernel_.group_rows;
+  }
   int64_t output_stride() const { return RoundUp(spec_.hidden, kernel_.group_rows); }
 
   ModelSpec spec_;
@@ -130,10 +137,12 @@ class CpuBackend final : public Backend {
   BackendInfo info_;
   std::vector<PackedLayer> layers_;
   std::vector<RowTask> tasks_;
-  std::vector<float> input_;  // Room for either kind of packed element.
-  std::vector<float> activations_;
-  std::vector<float> output_;
-  std::vector<ThreadScratch> scratch_;
+  std::vector<std::vector<Bf16>> prepared_rows_;  // One a thread.
+  std::shared_ptr<std::byte> buffers_;
+  float* input_ = nullptr;  // Room for either kind of packed element.
+  float* activations_ = nullptr;
+  float* sums_ = nullptr;
+  float* output_ = nullptr;
 };
 
 }  // namespace
@@ -147,6 +156,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const Model& model,
         "FP8 activations need a Hopper GPU, and the device is the CPU");
   }
   auto backend = std::make_unique<cpu::CpuBackend>(model.spec, options, kernel);
+  RETURN_IF_ERROR(backend->AllocateBuffers());
   for (const LayerWeights& layer : model.layers) RETURN_IF_ERROR(backend->AddLayer(layer));
   return backend;
 }

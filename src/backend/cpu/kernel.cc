@@ -127,12 +127,16 @@ HWY_NOINLINE void MultiplyTile(Pass pass, const typename Math::Input* input, flo
     sums[i / kTileVectors][i % kTileVectors] =
         pass.first ? hn::Zero(Floats()) : hn::LoadU(Floats(), out + i * kLanes);
   }
+  // The next tile's input follows this one's, and a large batch's does not fit in L2.
+  const auto* next_input = input + kTokens * kChunkCols;
   for (const auto* end = input + pass.cols; input != end; input += 2, pass.pairs += kGroupRows) {
     GLM_UNROLL
     for (int line = 0; line < kPairBytes; line += kCacheLine) {
       if (line == 0 || line < pass.prefetch_step) __builtin_prefetch(pass.prefetch + line);
     }
     pass.prefetch += pass.prefetch_step;
+    __builtin_prefetch(next_input);
+    next_input += 2 * kTokens;
     Math::Step(pass.pairs, input, sums);
   }
   GLM_UNROLL
