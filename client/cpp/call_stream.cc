@@ -1,5 +1,7 @@
 #include "client/cpp/call_stream.h"
 
+#include <utility>
+
 #include "absl/time/clock.h"
 #include "wire/grpc_transport.h"
 

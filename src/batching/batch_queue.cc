@@ -22,7 +22,9 @@ BatchQueue::~BatchQueue() {
 }
 
 void BatchQueue::Submit(Request request) {
-  auto job = std::make_shared<Job>(Job{.request = std::move(request), .submitted = options_.now()});
+  auto job = std::make_shared<Job>();
+  job->request = std::move(request);
+  job->submitted = options_.now();
   Lock lock(mutex_);
   if (!refusal_.ok() || job->request.rows.rows == 0) {
     job->outcome.status = refusal_;

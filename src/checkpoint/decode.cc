@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "checkpoint/text.h"
 #include "tensor/convert.h"

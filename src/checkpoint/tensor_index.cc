@@ -1,7 +1,9 @@
 #include "checkpoint/tensor_index.h"
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "checkpoint/json.h"
 #include "checkpoint/text.h"

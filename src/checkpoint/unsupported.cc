@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include "absl/strings/str_cat.h"
 #include "checkpoint/text.h"
 
 namespace glm_offload {

@@ -1,6 +1,7 @@
 #include "batching/buffer_pool.h"
 
 #include <random>
+#include <utility>
 
 #include "base/host_memory.h"
 #include "tests/status_matchers.h"

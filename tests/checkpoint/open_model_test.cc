@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <cmath>
+#include <utility>
 
 #include "absl/strings/str_replace.h"
 #include "tests/checkpoint/test_checkpoint.h"

@@ -2,6 +2,7 @@
 #include "wire/codec.h"
 
 #include <random>
+#include <utility>
 
 #include "tests/status_matchers.h"
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/device_mlp.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "backend/cuda/kernels.h"
