@@ -26,9 +26,23 @@ constexpr int64_t kChunkBytes = kMiB;
 // Waking a sleeping thread costs as much as a fifth of a small call on a GPU.
 constexpr absl::Duration kSpinTime = absl::Microseconds(400);
 
+// One for a connection that was dead already, and one more because gRPC 1.51 now and then fails to
+// open one of several at once.
+constexpr int kConnectAttempts = 3;
+
 // The server is gone or going, which says nothing about the call. Calls are safe to repeat.
 bool WorthRepeating(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsCancelled(status);
+}
+
+std::shared_ptr<grpc::Channel> NewChannel(const std::string& target) {
+  grpc::ChannelArguments arguments;
+  // gRPC's retry layer adds a tenth to a small call, and cannot repeat one within a stream.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetMaxReceiveMessageSize(-1);
+  // Otherwise channels with equal arguments would share one connection.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
 }
 
 std::unique_ptr<grpc::ClientContext> NewContext(const ClientOptions& options) {
@@ -111,31 +125,24 @@ class LeasedRegion final : public DeviceRegion {
 // The channels, and the streams on them that no call is using.
 class Client::Connections {
  public:
-  explicit Connections(const ClientOptions& options) : options_(options) {
-    grpc::ChannelArguments arguments;
-    // gRPC's retry layer adds a tenth to a small call, and cannot repeat one within a stream.
-    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-    arguments.SetMaxReceiveMessageSize(-1);
-    // Otherwise channels with equal arguments would share one connection.
-    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-    // gRPC's default grows to two minutes, during which calls fail although the server is back.
-    arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-    arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-    do {
-      channels_.push_back(
-          grpc::CreateCustomChannel(options.target, grpc::InsecureChannelCredentials(), arguments));
-    } while (std::ssize(channels_) < options.connections);
-  }
+  explicit Connections(const ClientOptions& options)
+      : options_(options), channels_(std::max(options.connections, 1)) {}
 
-  // Returns call(channel), moving on while a channel cannot connect. One may fail where the next
-  // does not: gRPC 1.51 now and then loses errno when it opens several at once.
+  // Returns call(channel). A channel that cannot connect is replaced: left alone it would fail
+  // calls for seconds after the server is back, since it reconnects only while some thread polls
+  // it.
   template <typename Call>
   auto OnAnyChannel(Call call) {
-    const size_t first = calls_placed_++;
-    for (size_t tried = 1;; ++tried) {
-      const std::shared_ptr<grpc::Channel>& channel = channels_[(first + tried) % channels_.size()];
+    std::shared_ptr<grpc::Channel>& slot = channels_[calls_placed_++ % channels_.size()];
+    std::shared_ptr<grpc::Channel> channel;
+    for (int attempt = 1;; ++attempt) {
+      {
+        absl::MutexLock lock(&mutex_);
+        if (slot == channel) slot = NewChannel(options_.target);
+        channel = slot;
+      }
       auto result = call(channel);
-      if (!absl::IsUnavailable(result.status()) || tried == channels_.size() ||
+      if (!absl::IsUnavailable(result.status()) || attempt == kConnectAttempts ||
           channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY) {
         return result;
       }
@@ -196,7 +203,7 @@ class Client::Connections {
 
   const ClientOptions& options_;
   const int cpus_ = AvailableCpus();
-  std::vector<std::shared_ptr<grpc::Channel>> channels_;
+  std::vector<std::shared_ptr<grpc::Channel>> channels_;  // Null until used; mutex_ guards each.
 
   std::atomic<size_t> calls_placed_ = 0;
   std::atomic<int> calls_ = 0;

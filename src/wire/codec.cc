@@ -52,7 +52,7 @@ class Splitter {
       streams.push_back(&arrays.emplace_back(span.data(), span.size()));
     io::ConcatenatingInputStream joined(streams.data(), streams.size());
     io::CodedInputStream input(&joined);
-    input.PushLimit(bytes_.size());
+    static_cast<void>(input.PushLimit(bytes_.size()));
 
     std::string envelope;
     const bool well_formed = CopyFields(input, tensor_field, envelope, [&](int tensor_size) {

@@ -180,6 +180,16 @@ TEST_F(Service, FailsNoCallForAServerThatRestartedBetweenTwo) {
   EXPECT_TRUE(Forward(*client_, input).value() == expected);
 }
 
+TEST_F(Service, ReachesAServerAsSoonAsItIsBack) {
+  Load();
+  const std::string address = server_->address();
+  Client client({.target = address, .connections = 1});
+  server_.reset();
+  EXPECT_TRUE(absl::IsUnavailable(client.GetModelInfo().status()));
+  Listen(address);
+  EXPECT_OK(client.GetModelInfo());
+}
+
 TEST_F(Service, ComputesWithinARegionAndNowhereElse) {
   Load();
   ASSERT_OK_AND_ASSIGN(const auto region,
