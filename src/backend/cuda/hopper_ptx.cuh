@@ -134,22 +134,26 @@ __device__ void AwaitSums(float (&sums)[kCount]) {
 #define GLM_NAMES_96 GLM_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define GLM_NAMES_128 \
   GLM_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define GLM_NAMES_160 \
-  GLM_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define GLM_NAMES_192 \
-  GLM_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define GLM_NAMES_256                                                                        \
-  GLM_NAMES_192                                                                              \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%" \
-  "114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define GLM_NAMES_144 GLM_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define GLM_NAMES_160 GLM_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define GLM_NAMES_176 GLM_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define GLM_NAMES_192 GLM_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define GLM_NAMES_208 GLM_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define GLM_NAMES_224 GLM_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define GLM_NAMES_256 \
+  GLM_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define GLM_SUMS_8(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define GLM_SUMS_16(i) GLM_SUMS_8(i), GLM_SUMS_8(i + 4)
 #define GLM_SUMS_32(i) GLM_SUMS_16(i), GLM_SUMS_16(i + 8)
 #define GLM_SUMS_64(i) GLM_SUMS_32(i), GLM_SUMS_32(i + 16)
 #define GLM_SUMS_96(i) GLM_SUMS_64(i), GLM_SUMS_32(i + 32)
 #define GLM_SUMS_128(i) GLM_SUMS_64(i), GLM_SUMS_64(i + 32)
+#define GLM_SUMS_144(i) GLM_SUMS_128(i), GLM_SUMS_16(i + 64)
 #define GLM_SUMS_160(i) GLM_SUMS_128(i), GLM_SUMS_32(i + 64)
+#define GLM_SUMS_176(i) GLM_SUMS_160(i), GLM_SUMS_16(i + 80)
 #define GLM_SUMS_192(i) GLM_SUMS_128(i), GLM_SUMS_64(i + 64)
+#define GLM_SUMS_208(i) GLM_SUMS_192(i), GLM_SUMS_16(i + 96)
+#define GLM_SUMS_224(i) GLM_SUMS_128(i), GLM_SUMS_96(i + 64)
 #define GLM_SUMS_256(i) GLM_SUMS_128(i), GLM_SUMS_128(i + 64)
 #define GLM_WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" GLM_NAMES_##n "}"
 #define GLM_DEFINE_WGMMA(n, p0, p1, p2, p3, p4)                                                   \
@@ -169,8 +173,12 @@ GLM_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
 GLM_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)
 GLM_DEFINE_WGMMA(96, 48, 49, 50, 51, 52)
 GLM_DEFINE_WGMMA(128, 64, 65, 66, 67, 68)
+GLM_DEFINE_WGMMA(144, 72, 73, 74, 75, 76)
 GLM_DEFINE_WGMMA(160, 80, 81, 82, 83, 84)
+GLM_DEFINE_WGMMA(176, 88, 89, 90, 91, 92)
 GLM_DEFINE_WGMMA(192, 96, 97, 98, 99, 100)
+GLM_DEFINE_WGMMA(208, 104, 105, 106, 107, 108)
+GLM_DEFINE_WGMMA(224, 112, 113, 114, 115, 116)
 GLM_DEFINE_WGMMA(256, 128, 129, 130, 131, 132)
 
 }  // namespace glm_offload::cuda::ptx

@@ -39,7 +39,7 @@ struct HopperTile {
 };
 
 inline constexpr int kRowsPerWarpgroup = 64;
-inline constexpr int kHopperTileTokens[] = {16, 32, 64, 96, 128, 160, 192, 256};
+inline constexpr int kHopperTileTokens[] = {16, 32, 64, 96, 128, 144, 160, 176, 192, 208, 224, 256};
 inline constexpr int kHopperMaxStages = 32;
 inline constexpr int kHopperSharedBytes = 225 * 1024;
 
