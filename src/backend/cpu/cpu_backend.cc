@@ -86,12 +86,12 @@ class CpuBackend final : public Backend {
       PrepareRow(SingleThread(), tasks_[row], constants, prepared_rows_[thread].data());
       kernel_.pack(prepared_rows_[thread], input, row, 0);
     });
-    pool_.ForEach(layer.gate_up.groups(), [&](int64_t group, int thread) {
+    ForEachGroup(layer.gate_up, [&](int64_t group, int thread) {
       float* sums = SumsOf(thread);
       kernel_.multiply(layer.gate_up.group(group), layer.gate_up.cols(), input, sums);
       kernel_.activate(sums, spec_.swiglu_limit, activations, group * group_rows / 2);
     });
-    pool_.ForEach(layer.down.groups(), [&](int64_t group, int thread) {
+    ForEachGroup(layer.down, [&](int64_t group, int thread) {
       float* sums = SumsOf(thread);
       kernel_.multiply(layer.down.group(group), layer.down.cols(), activations, sums);
       for (int64_t row = 0; row < rows; ++row) {
@@ -126,6 +126,16 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  // Threads take tasks roughly in turn, so this order lets each go on with the group that it has
+  // already begun to prefetch.
+  void ForEachGroup(const PackedMatrix& matrix, absl::FunctionRef<void(int64_t, int)> body) {
+    const int64_t share = CeilDiv(matrix.groups(), pool_.size());
+    pool_.ForEach(share * pool_.size(), [&](int64_t task, int thread) {
+      const int64_t group = task % pool_.size() * share + task / pool_.size();
+      if (group < matrix.groups()) body(group, thread);
+    });
+  }
+
   float* SumsOf(int thread) const {
     return sums_ + thread * info_.max_batch_rows * kernel_.group_rows;
   }
