@@ -1,5 +1,5 @@
 # The CUDA backend is built by default wherever a recent enough toolkit is found.
-set(minimum_cuda 12.8)
+set(minimum_cuda 12.9)
 find_package(CUDAToolkit ${minimum_cuda} QUIET)
 option(GLM_OFFLOAD_CUDA "Build the CUDA backend" ${CUDAToolkit_FOUND})
 
