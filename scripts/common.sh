@@ -21,14 +21,21 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# Puts the Python tools on the PATH. They take several GB, so checkouts share them.
-need_python() {
-  local venv="${XDG_CACHE_HOME:-$HOME/.cache}/glm-offload-dev/venv"
-  if ! cmp -s requirements-dev.txt "$venv/requirements-dev.txt"; then
+# Prints the folder of a virtual environment, by name, with a requirements file's packages in it.
+# They take several GB, so checkouts share them.
+python_environment() {
+  local venv="${XDG_CACHE_HOME:-$HOME/.cache}/glm-offload-dev/$1" requirements=$2
+  if ! cmp -s "$requirements" "$venv/requirements.txt"; then
     need_packages python3 python3-venv
-    python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet -r requirements-dev.txt
-    cp requirements-dev.txt "$venv"
+    python3 -m venv "$venv" >&2 && "$venv/bin/pip" install --quiet -r "$requirements" >&2 || return
+    cp "$requirements" "$venv/requirements.txt"
   fi
+  echo "$venv"
+}
+
+# Puts the Python tools on the PATH.
+need_python() {
+  local venv
+  venv=$(python_environment venv requirements-dev.txt)
   PATH="$venv/bin:$PATH"
 }
