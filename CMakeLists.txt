@@ -28,6 +28,11 @@ add_subdirectory(server)
 add_subdirectory(client/cpp)
 add_subdirectory(client/cli)
 
+option(GLM_OFFLOAD_PYTHON "Build the Python package into python/ in the build folder" OFF)
+if(GLM_OFFLOAD_PYTHON)
+  add_subdirectory(client/python)
+endif()
+
 if(BUILD_TESTING)
   add_subdirectory(tests)
 endif()
