@@ -27,6 +27,8 @@
 ABSL_FLAG(std::string, model, "synthetic:glm-4.5", "A synthetic model");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda");
 ABSL_FLAG(std::vector<std::string>, tokens, {"1"}, "Sizes to time");
+ABSL_FLAG(int, rounds, 7, "A time is the median of this many");
+ABSL_FLAG(bool, take_turns, false, "Time a size, up to the largest of --tokens, as stdin names it");
 ABSL_FLAG(bool, batch_invariant, true, "Keep to algorithms that give the same bits");
 ABSL_FLAG(bool, fp8_activations, false, "Round large batches' activations to FP8");
 
@@ -34,7 +36,6 @@ namespace glm_offload {
 namespace {
 
 // The peers in tests/bench/timing.py are timed the same way.
-constexpr int kRounds = 7;
 constexpr absl::Duration kRoundTime = absl::Milliseconds(10);
 constexpr absl::Duration kPause = absl::Milliseconds(20);
 constexpr int kLayers = 3;
@@ -55,13 +56,13 @@ class Runner {
       return (absl::Now() - start) / calls;
     };
     ASSIGN_OR_RETURN(const absl::Duration estimate, round(kLayers));
-    std::vector<absl::Duration> times(kRounds);
+    std::vector<absl::Duration> times(absl::GetFlag(FLAGS_rounds));
     for (absl::Duration& time : times) {
       absl::SleepFor(kPause);
       ASSIGN_OR_RETURN(time, round(std::max<int64_t>(kLayers, kRoundTime / estimate)));
     }
     std::sort(times.begin(), times.end());
-    return absl::ToDoubleMicroseconds(times[kRounds / 2]);
+    return absl::ToDoubleMicroseconds(times[times.size() / 2]);
   }
 
  private:
@@ -133,7 +134,8 @@ absl::Status Benchmark() {
   ASSIGN_OR_RETURN(const double error, WorstError(model, 0, {call}, answers));
 
   Runner runner(*backend, model.spec.hidden);
-  for (const int64_t tokens : sizes) {
+  const auto report = [&](int64_t tokens) -> absl::Status {
+    if (tokens < 1 || tokens > most) return absl::OutOfRangeError("a size is outside --tokens");
     const RowSpan on_host{host.get(), host.get() + bytes, tokens};
     const RowSpan on_device{
         .input = device.get(), .output = device.get() + bytes, .rows = tokens, .on_device = true};
@@ -141,10 +143,17 @@ absl::Status Benchmark() {
     ASSIGN_OR_RETURN(const double device_us,
                      device == host ? latency_us : runner.Time(on_device, /*overlap_calls=*/true));
     std::cout << absl::StrFormat(R"({"tokens": %d, "device_us": %.1f, "latency_us": %.1f, )"
-                                 R"("error": %.2g, "batch_invariant": %d, "device": "%s"})",
+                                 R"("error": %.2g, "batch_invariant": %d, "weight_bytes": %d, )"
+                                 R"("device": "%s"})",
                                  tokens, device_us, latency_us, error, info.batch_invariant,
-                                 info.description)
+                                 info.weight_bytes, info.description)
               << std::endl;
+    return absl::OkStatus();
+  };
+  if (absl::GetFlag(FLAGS_take_turns)) {
+    for (int64_t tokens = 0; std::cin >> tokens;) RETURN_IF_ERROR(report(tokens));
+  } else {
+    for (const int64_t tokens : sizes) RETURN_IF_ERROR(report(tokens));
   }
   return absl::OkStatus();
 }

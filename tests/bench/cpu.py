@@ -1,20 +1,26 @@
 """The CPU backend beside PyTorch, oneDNN, ggml and the machine's measured limits."""
 
-import argparse
+import json
+import re
 from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from statistics import median
+from contextlib import ExitStack, closing
+from functools import cache, lru_cache, partial
 
 import torch
 from ggml_mlp import GgmlLayers
-from stubs import BIN
-from timing import SHAPES, column, json_lines, microseconds, our_backend, print_table, ratios
+from programs import TOOLS, Missing, json_lines, talk_to
+from tables import Standings, number, print_table, print_target, quotient
+from timing import SHAPES, backend_bench, microseconds
 from torch.nn.functional import silu
 from torch_mlp import TorchLayers
+from turns import Case, Contest, Figures, Forms, Options, Results, Timer
 
-SIZES = [1, 4, 16, 64, 256]
-TURNS = 3
+# The share of the limit that we aim for, by tokens.
+TARGETS = {1: 0.85, 4: 0.70, 16: 0.85, 64: 0.85, 256: 0.85}
+# Up to this size a turn is short and noisy, so there are more of them.
+SHORT_TOKENS = 16
+PEERS = ["PyTorch", "oneDNN", "ggml"]
+OURS, OURS_FP8 = "Ours", "Ours, FP8 weights"
 
 # Given the input, returns the call for a layer.
 Peer = Callable[[torch.Tensor], Callable[[int], object]]
@@ -41,57 +47,123 @@ def packed_onednn(layers: TorchLayers) -> Peer:
     return prepare
 
 
-def compare(model: str, tokens: int, peers: dict[str, list[Peer]]) -> dict[str, float]:
-    """Milliseconds for each. They take turns, because a shared machine's speed drifts."""
-    x = torch.randn(tokens, SHAPES[model][0], dtype=torch.bfloat16)
-    timers: dict[str, Callable[[], float]] = {
-        name: partial(microseconds, min((form(x) for form in forms), key=microseconds))
-        for name, forms in peers.items()
+def starters(
+    stack: ExitStack, options: Options, model: str, sizes: Sequence[int]
+) -> dict[str, Callable[[], Forms]]:
+    hidden, intermediate = SHAPES[model]
+
+    @cache
+    def layers(dtype: torch.dtype) -> TorchLayers:
+        return TorchLayers(hidden, intermediate, "cpu", dtype)
+
+    def timer(peer: Peer) -> Timer:
+        prepared = lru_cache(1)(lambda tokens: peer(torch.randn(tokens, hidden).bfloat16()))
+        return lambda case: {"p50_us": microseconds(prepared(case.tokens), rounds=1)}
+
+    def onednn() -> Forms:
+        """In f32 on processors for which it has no bf16."""
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return {"bf16": timer(packed_onednn(layers(torch.bfloat16)))}
+        return {"f32": timer(lambda x: packed_onednn(layers(torch.float32))(x.float()))}
+
+    def ggml(dtype: torch.dtype) -> Timer:
+        if options.ggml is None:
+            raise Missing("--ggml names no libggml-cpu.so")
+        form = stack.enter_context(closing(GgmlLayers(options.ggml, layers(torch.bfloat16), dtype)))
+        return timer(partial(form.graphs, threads=torch.get_num_threads()))
+
+    def ours(preset: str) -> Forms:
+        command = backend_bench(preset, "cpu", sizes, "--take_turns", "--rounds=1")
+        backend = stack.enter_context(talk_to(*command))
+
+        def time(case: Case) -> Figures:
+            backend.say(case.tokens)
+            row = json.loads(backend.hear())
+            return {"p50_us": row["latency_us"], "weight_bytes": row["weight_bytes"]}
+
+        time(Case(1))  # Waits until it has loaded, which would slow the others.
+        return {"": time}
+
+    return {
+        "PyTorch": lambda: {
+            "bf16": timer(plain_torch(layers(torch.bfloat16))),
+            "f32": timer(plain_torch(layers(torch.float32))),
+        },
+        "oneDNN": onednn,
+        "ggml": lambda: {"bf16": ggml(torch.bfloat16), "f16": ggml(torch.half)},
+        OURS: lambda: ours(model),
+        OURS_FP8: lambda: ours(f"{model}-fp8"),
     }
-    timers["Ours"] = lambda: our_backend(model, "cpu", [tokens])[0]["latency_us"]
-    turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
-    return {name: median(column(turns, name)) / 1000 for name in timers}
 
 
 @torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=list(SHAPES), default="glm-4.5")
-    parser.add_argument("--ggml", type=Path, help="a libggml-cpu.so built for this machine")
-    arguments = parser.parse_args()
-    hidden, intermediate = SHAPES[arguments.model]
+def measure(options: Options) -> Results:
+    (limits,) = json_lines(TOOLS / "cpu_limits")
+    torch.set_num_threads(limits["threads"])
+    sizes = options.tokens or list(TARGETS)
+    models = {}
+    failed: dict[str, str] = {}
+    for model in options.models:
+        contest = Contest()
+        with ExitStack() as stack:
+            contest.enter(starters(stack, options, model, sizes), options.only)
+            for tokens in sizes:
+                extra_turns = (options.turns - 1) * (tokens <= SHORT_TOKENS)
+                contest.run(Case(tokens), options.turns + extra_turns)
+        models[model] = contest.results()
+        failed |= contest.failed
+    # A busy moment must not lower a limit.
+    (again,) = json_lines(TOOLS / "cpu_limits")
+    limits = {name: max(value, again[name]) for name, value in limits.items()}
+    onednn = re.findall(r"(?:oneDNN|MKL-DNN) v([\d.]+)", torch.__config__.show())
+    peers = f"PyTorch {torch.__version__} with oneDNN {', '.join(onednn)}"
+    return {"limits": limits, "peers": peers, "models": models, "failed": failed}
 
-    (limits,) = json_lines(BIN.parent / "tests" / "cpu_limits")
-    threads, bandwidth, flops = limits["threads"], limits["bytes_per_us"], limits["flops_per_us"]
-    weights = 3 * hidden * intermediate
-    limit = [2 * weights * max(1 / bandwidth, tokens / flops) / 1000 for tokens in SIZES]
 
-    torch.set_num_threads(threads)
-    bf16 = TorchLayers(hidden, intermediate, "cpu")
-    f32 = TorchLayers(hidden, intermediate, "cpu", torch.float32)
-    peers = {"PyTorch": [plain_torch(bf16), plain_torch(f32)]}
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        peers["oneDNN"] = [packed_onednn(bf16)]
-    if arguments.ggml:
-        forms = [GgmlLayers(arguments.ggml, bf16, kind) for kind in (torch.bfloat16, torch.half)]
-        peers["ggml"] = [partial(form.graphs, threads=threads) for form in forms]
-    rows = [compare(arguments.model, tokens, peers) for tokens in SIZES]
-    ours = column(rows, "Ours")
+def report_model(model: str, standings: Standings, bandwidth: float, flops: float) -> None:
+    weights = 3 * SHAPES[model][0] * SHAPES[model][1]
 
+    def limit(case: Case, weight_size: int = 2) -> float:
+        return weights * max(weight_size / bandwidth, 2 * case.tokens / flops)
+
+    def share(case: Case, name: str = OURS, weight_size: int = 2) -> float | None:
+        return quotient(limit(case, weight_size), standings.get(name, case))
+
+    if cases := standings.cases:
+        columns: dict[str, Sequence[object]] = {
+            "Tokens": [case.tokens for case in cases],
+            "Limit": [limit(case) / 1000 for case in cases],
+        }
+        for name in standings.names:
+            columns[name] = [quotient(standings.get(name, case), 1000) for case in cases]
+        columns["Ours, of the limit"] = [number(share(case), ".0%") for case in cases]
+        columns["FP8, of its limit"] = [number(share(case, OURS_FP8, 1), ".0%") for case in cases]
+        columns["Best peer / ours"] = [
+            number(standings.speed_up(OURS, standings.best(PEERS, case), case), ".2f")
+            for case in cases
+        ]
+        print_table(f"{model}, ms a layer:", columns)
+    standings.print_notes()
+
+    print("\nTargets:\n")
+    for tokens, least in TARGETS.items():
+        subject = f"at {Case(tokens)}, our share of the limit"
+        print_target(subject, share(Case(tokens)), least=least, pattern=".0%")
+    one, many = Case(1), Case(256)
+    memory = quotient(*(standings.get(name, one, "weight_bytes") for name in (OURS_FP8, OURS)))
+    # Its scales come on top of one half.
+    print_target("FP8's memory / bf16's", memory, most=0.52)
+    print_target(f"at {one}, FP8's speed-up", standings.speed_up(OURS_FP8, OURS, one), least=1.4)
+    slowdown = standings.speed_up(OURS, OURS_FP8, many)
+    print_target(f"at {many}, FP8's time / bf16's", slowdown, most=1.15)
+
+
+def report(results: Results) -> None:
+    limits = results["limits"]
+    bandwidth, flops = limits["bytes_per_us"], limits["flops_per_us"]
     print(
-        f"{threads} threads, PyTorch {torch.__version__}: reads {bandwidth / 1000:.0f} GB/s, "
-        f"multiplies at {flops / 1000:.0f} GFLOP/s"
+        f"\n{limits['threads']} threads read {bandwidth / 1000:.0f} GB/s and multiply at "
+        f"{flops / 1000:,.0f} GFLOP/s. {results['peers']}."
     )
-    columns: dict[str, Sequence[object]] = {
-        "Tokens": SIZES,
-        "Limit": limit,
-        **{name: column(rows, name) for name in peers},
-        "Ours": ours,
-        "Ours / limit": ratios(ours, limit),
-        "Best peer / ours": ratios((min(row[name] for name in peers) for row in rows), ours),
-    }
-    print_table(f"{arguments.model}, milliseconds a layer", columns)
-
-
-if __name__ == "__main__":
-    main()
+    for model, contest in results["models"].items():
+        report_model(model, Standings(contest), bandwidth, flops)

@@ -22,6 +22,7 @@ class GgmlLayers:
         self.library = ctypes.CDLL(str(library))
         self.call("cpu_init")
         self.context = self.call("init", InitParams(ARENA_BYTES, None, False))
+        self.scratch = self.call("init", InitParams(ARENA_BYTES, None, False))
         self.weights = [
             [self.tensor(matrix.to(dtype)) for matrix in (gate_up, down)]
             for gate_up, down in zip(layers.gate_up, layers.down, strict=True)
@@ -45,6 +46,13 @@ class GgmlLayers:
             y = self.call("mul_mat", self.context, down, self.call("swiglu", self.context, merged))
             graphs.append(self.call("new_graph", self.context))
             self.call("build_forward_expand", graphs[-1], y)
-        return lambda layer: self.call(
-            "graph_compute_with_ctx", self.context, graphs[layer], c_int(threads)
-        )
+
+        def compute(layer: int) -> None:
+            self.call("reset", self.scratch)
+            self.call("graph_compute_with_ctx", self.scratch, graphs[layer], c_int(threads))
+
+        return compute
+
+    def close(self) -> None:
+        for context in (self.context, self.scratch):
+            self.call("free", context)

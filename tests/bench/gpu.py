@@ -7,7 +7,9 @@ from functools import partial
 import torch
 import triton
 import triton.language as tl
-from timing import SHAPES, column, microseconds, our_backend, print_table, ratios
+from programs import json_lines
+from tables import column, print_table, ratios
+from timing import SHAPES, backend_bench, microseconds
 from torch_mlp import TorchLayers
 
 SIZES = [1, 7, 16, 32, 64, 100, 128, 200, 256, 410, 512, 1024, 1500, 2048, 4096, 8192]
@@ -54,7 +56,7 @@ def time_torch(model: str) -> tuple[list[float], list[float]]:
 
 def compare(model: str, bandwidth: float, flops: float, options: bool) -> None:
     def ours(name: str, *flags: str) -> list[dict[str, float]]:
-        rows = our_backend(name, "cuda", SIZES, *flags)
+        rows = json_lines(*backend_bench(name, "cuda", SIZES, *flags))
         print(
             f"{' '.join([name, *flags])}: worst row error {rows[0]['error']}, "
             f"batch-invariant: {bool(rows[0]['batch_invariant'])}"

@@ -1,83 +1,86 @@
-"""What a caller waits for on loopback: our server beside grpcio with PyTorch."""
+"""What a caller waits for with real compute: ours beside PyTorch behind grpcio and Triton."""
 
-import argparse
-import subprocess
+import os
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from harness import CLI, Server
-from timing import SHAPES, column, commas, json_lines, print_table, ratios
+from callers import Callers
+from our_server import start_server
+from programs import HERE, talk_to
+from tables import Standings, print_target
+from timing import SHAPES
+from triton_peer import Triton
+from turns import Case, Contest, Forms, Options, Results
 
-HERE = Path(__file__).parent
-MODEL = "glm-4.5"
-SIZES = {"cuda": [1, 16, 64, 256, 1024, 4096, 8192], "cpu": [1, 4, 16, 64, 256]}
-SECONDS = {"cuda": 0.5, "cpu": 2.0}
-# One Python process could not keep a server busy.
-PROCESSES = 8
-CALLERS = 64
+from wire import CROWD, OURS, OURS_SHARED, TRITON, TRITON_SHARED
 
-Rows = list[dict[str, Any]]
+SIZES = {"cuda": [1, 16, 64, 256, 1024, 4096], "cpu": [1, 16, 64]}
+SECONDS = 0.3
+IDLE_SECONDS = 3
 
-
-def from_grpcio(target: str, sizes: Sequence[int], callers: int, seconds: float) -> Rows:
-    caller = HERE / "grpcio_caller.py"
-    hidden = SHAPES[MODEL][0]
-    return json_lines(sys.executable, caller, target, hidden, commas(sizes), callers, seconds)
+GRPCIO = "grpcio + PyTorch"
 
 
-def crowd_from_grpcio(target: str, seconds: float) -> float:
-    with ThreadPoolExecutor(PROCESSES) as pool:
-        runs = pool.map(
-            lambda _: from_grpcio(target, [1], CALLERS // PROCESSES, seconds), range(PROCESSES)
-        )
-        return sum(column(run, "tokens_per_second")[0] for run in runs)
+def idle_cores(pid: int) -> float:
+    """The cores that a process keeps busy while nobody calls it."""
+
+    def cpu_seconds() -> float:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    before = cpu_seconds()
+    time.sleep(IDLE_SECONDS)
+    return (cpu_seconds() - before) / IDLE_SECONDS
 
 
-def from_our_client(target: str, sizes: Sequence[int], seconds: float, *flags: str) -> Rows:
-    case = [f"--target={target}", f"--tokens={commas(sizes)}", f"--duration={seconds}s"]
-    return json_lines(CLI, "bench", "--json", *case, *flags)
+def measure(options: Options) -> Results:
+    model, device, contest = options.models[0], options.device, Contest()
+    call = Callers(SHAPES[model][0], options.seconds or SECONDS)
+    with ExitStack() as stack:
+        server = start_server(stack, model, f"--device={device}")
+        triton = Triton(stack, options.triton, call, model, device)
 
+        def torch_service() -> str:
+            program = talk_to(sys.executable, HERE / "torch_service.py", model, device)
+            return stack.enter_context(program).hear()
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=list(SIZES))
-    device = parser.parse_args().device
-    sizes, seconds = SIZES[device], SECONDS[device]
-
-    command = [sys.executable, str(HERE / "torch_service.py"), MODEL, device]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
-        target = process.stdout.readline().decode().strip()
-        peer = column(from_grpcio(target, sizes, 1, seconds))
-        peer_crowd = crowd_from_grpcio(target, 3 * seconds)
-
-    with Server(f"synthetic:{MODEL}", f"--device={device}") as server:
-        ours = from_our_client(server.target, sizes, seconds)
-        plain = column(from_grpcio(server.target, sizes, 1, seconds))
-        columns: dict[str, Sequence[object]] = {
-            "Tokens": sizes,
-            "grpcio + PyTorch": peer,
-            "Our server, grpcio client": plain,
-            "Our server and client": column(ours),
-            "Speed-up": ratios(peer, column(ours)),
+        starters: dict[str, Callable[[], Forms]] = {
+            GRPCIO: lambda: {"": call.python("grpcio", torch_service())},
+            TRITON: triton.forms,
+            TRITON_SHARED: lambda: triton.forms("--shared_memory"),
+            "Our server, grpcio": lambda: {"": call.python("grpcio", server.target)},
+            OURS: lambda: {"": call.cli(server.target)},
+            OURS_SHARED: lambda: {"": call.cli(server.target, shared_memory=True)},
         }
         if device == "cuda":
-            regions = from_our_client(server.target, sizes, seconds, "--device_region")
-            columns["With a device region"] = column(regions)
-        print_table(f"{MODEL} on {server.info().device_name}, median microseconds a call", columns)
-        (crowd,) = from_our_client(server.target, [1], 3 * seconds, f"--concurrency={CALLERS}")
-        print(
-            f"\n{CALLERS} callers of one token, calls a second: "
-            f"grpcio + PyTorch {peer_crowd:,.0f}; "
-            f"our server from grpcio {crowd_from_grpcio(server.target, 3 * seconds):,.0f}; "
-            f"our server and client {crowd['tokens_per_second']:,.0f} "
-            f"({crowd['tokens_per_second'] / peer_crowd:.1f}x, p99 {crowd['p99_us']:,.0f} us, "
-            f"{crowd['batch_tokens']} tokens a batch)"
-        )
+            region = call.cli(server.target, "--device_region")
+            starters["Ours, device region"] = lambda: {"": region}
+        contest.enter(starters, options.only)
+        for case in options.cases([*map(Case, SIZES[device]), CROWD]):
+            contest.run(case, options.turns)
+        return {
+            "model": model,
+            "idle_cores": idle_cores(server.process.pid),
+            "device": server.info().device_name,
+            "triton": triton.version,
+            **contest.results(),
+        }
 
 
-if __name__ == "__main__":
-    main()
+def report(results: Results) -> None:
+    standings = Standings(results)
+    print(
+        f"\nOne {results['model']} layer on {results['device']}, over loopback."
+        f" Triton {results['triton']} runs PyTorch in its Python backend, with dynamic batching."
+    )
+    standings.print_calls([(OURS, GRPCIO), (OURS, TRITON), (OURS_SHARED, TRITON_SHARED)])
+    standings.print_notes()
+    print("\nTargets:\n")
+    peer = standings.best([GRPCIO, TRITON, TRITON_SHARED], CROWD)
+    subject = f"at {CROWD} over TCP, our speed-up over the best peer ({peer or 'none ran'})"
+    print_target(subject, standings.speed_up(OURS, peer, CROWD), least=2)
+    idle = results["idle_cores"]
+    print_target("the share of a core that our idle server uses", idle, most=0.005, pattern=".1%")

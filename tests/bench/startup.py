@@ -4,7 +4,6 @@ The weights are random. As in GLM-5.2, the index has 76,000 entries in 282 shard
 layers lie in shards 1 and 38, which are the only ones written.
 """
 
-import argparse
 import json
 import re
 import statistics
@@ -16,6 +15,8 @@ import torch
 from checkpoint_files import glm_config, random_layer
 from harness import Server
 from safetensors.torch import save_file
+from tables import column, print_table
+from turns import Options, Results
 
 HIDDEN, INTERMEDIATE, DENSE_LAYERS = 6144, 12288, 3
 INDEX_ENTRIES, SHARDS = 76_000, 282
@@ -67,27 +68,29 @@ def start_once(folder: Path, device: str) -> tuple[float, float]:
     return seconds, int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--runs", type=int, default=3)
-    args = parser.parse_args()
-
-    served = DENSE_LAYERS * 3 * HIDDEN * INTERMEDIATE * 2 / MIB
-    print(f"Weights as bf16: {served:.0f} MiB. Median of {args.runs} starts, after one to warm up.")
-    print("| Checkpoint | Ready (s) | Range (s) | Peak RSS (MiB) | RSS / weights |")
-    print("|---|---|---|---|---|")
+def measure(options: Options) -> Results:
+    rows = []
     for name in ("bf16", "FP8"):
         with tempfile.TemporaryDirectory() as directory:
             write_checkpoint(Path(directory), fp8=name == "FP8")
-            runs = [start_once(Path(directory), args.device) for _ in range(1 + args.runs)][1:]
-        seconds = [run[0] for run in runs]
-        peak = max(run[1] for run in runs)
-        print(
-            f"| {name} | {statistics.median(seconds):.2f} | {min(seconds):.2f}-{max(seconds):.2f}"
-            f" | {peak:.0f} | {peak / served:.2f} |"
-        )
+            runs = [start_once(Path(directory), options.device) for _ in range(1 + options.turns)]
+        seconds, peaks = zip(*runs[1:], strict=True)
+        rows.append({"checkpoint": name, "seconds": seconds, "peak_mib": max(peaks)})
+    return {"device": options.device, "rows": rows}
 
 
-if __name__ == "__main__":
-    main()
+def report(results: Results) -> None:
+    rows = results["rows"]
+    as_bf16 = DENSE_LAYERS * 3 * HIDDEN * INTERMEDIATE * 2 / MIB
+    times = [row["seconds"] for row in rows]
+    print_table(
+        f"From a warm disk to ready on the {results['device']}, with weights that take "
+        f"{as_bf16:,.0f} MiB as bf16. The median of {len(times[0])} starts, after one to warm up:",
+        {
+            "Checkpoint": [row["checkpoint"] for row in rows],
+            "Ready (s)": [f"{statistics.median(seconds):.2f}" for seconds in times],
+            "Range (s)": [f"{min(seconds):.2f}-{max(seconds):.2f}" for seconds in times],
+            "Peak RSS (MiB)": column(rows, "peak_mib"),
+            "RSS / bf16 weights": [f"{row['peak_mib'] / as_bf16:.2f}" for row in rows],
+        },
+    )

@@ -12,17 +12,19 @@ def merged_mlp(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> to
     return linear(silu(gate) * up, down)
 
 
-compiled_mlp = torch.compile(merged_mlp)
-
-
 class TorchLayers:
     def __init__(
-        self, hidden: int, intermediate: int, device: str, dtype: torch.dtype = torch.bfloat16
+        self,
+        hidden: int,
+        intermediate: int,
+        device: str,
+        dtype: torch.dtype = torch.bfloat16,
+        layers: int = LAYERS,
     ) -> None:
         def matrices(rows: int, cols: int) -> list[torch.Tensor]:
             return [
                 (torch.randn(rows, cols, device=device) * cols**-0.5).to(dtype)
-                for _ in range(LAYERS)
+                for _ in range(layers)
             ]
 
         self.gate_up = matrices(2 * intermediate, hidden)
@@ -36,10 +38,19 @@ class TorchLayers:
     def merged(self, layer: int, x: torch.Tensor) -> torch.Tensor:
         return merged_mlp(x, self.gate_up[layer], self.down[layer])
 
+    def host_to_host(self, x: torch.Tensor) -> torch.Tensor:
+        """Layer 0 as a server runs it. From a GPU, the result arrives in cached pinned memory."""
+        device = self.down[0].device
+        y = self.merged(0, x.to(device)).to("cpu", non_blocking=True)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return y
+
     def compiled_graphs(self, x: torch.Tensor) -> Callable[[int], None]:
         """Replays on fixed buffers, which spares the input copy that "reduce-overhead" makes."""
         if len(x) > 1:
             torch._dynamo.mark_dynamic(x, 0)
+        compiled_mlp = torch.compile(merged_mlp)
         graphs = [torch.cuda.CUDAGraph() for _ in range(LAYERS)]
         for graph, gate_up, down in zip(graphs, self.gate_up, self.down, strict=True):
             compiled_mlp(x, gate_up, down)

@@ -14,7 +14,7 @@ from torch_mlp import TorchLayers
 
 def main() -> None:
     model, device = sys.argv[1:]
-    layers = TorchLayers(*SHAPES[model], device)
+    layers = TorchLayers(*SHAPES[model], device, layers=1)
     # The request's bytes are only read, so they need no copy.
     warnings.filterwarnings("ignore", "The given buffer is not writable")
 
@@ -22,7 +22,7 @@ def main() -> None:
     def forward(request: Any, _context: Any) -> Any:
         shape = tuple(request.tensor.shape)
         x = torch.frombuffer(request.tensor.data, dtype=torch.bfloat16).view(shape)
-        y = layers.merged(request.layer_idx, x.to(device)).cpu()
+        y = layers.host_to_host(x)
         reply = pb.ForwardDenseResponse()
         reply.tensor.dtype = request.tensor.dtype
         reply.tensor.shape.extend(shape)

@@ -1,0 +1,64 @@
+// Stands in for the CUDA module, so that the real server can be timed without its arithmetic. It
+// copies 16-bit rows. The CPU backend computes fp32 rows, which the start-up self-check sends.
+#include <cstring>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/module.h"
+#include "base/status_macros.h"
+
+namespace glm_offload {
+namespace {
+
+class CopyingBackend final : public Backend {
+ public:
+  CopyingBackend(std::unique_ptr<Backend> cpu, int64_t hidden)
+      : cpu_(std::move(cpu)), info_(cpu_->info()), row_(hidden * sizeof(Bf16)) {
+    info_.description = "copying";
+  }
+
+  const BackendInfo& info() const override { return info_; }
+
+  absl::Status Start(const Batch& /*batch*/) override { return absl::OkStatus(); }
+
+  absl::Status Finish(Batch& batch) override {
+    if (batch.spans.front().dtype == DType::kF32) {
+      RETURN_IF_ERROR(cpu_->Start(batch));
+      return cpu_->Finish(batch);
+    }
+    // Through a buffer, so that rows answered in place are read and written as the peers' are.
+    for (const RowSpan& span : batch.spans) {
+      for (size_t offset = 0; offset < span.rows * row_.size(); offset += row_.size()) {
+        std::memcpy(row_.data(), span.input + offset, row_.size());
+        std::memcpy(span.output + offset, row_.data(), row_.size());
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateHostMemory(int64_t bytes) override {
+    return cpu_->AllocateHostMemory(bytes);
+  }
+  absl::StatusOr<SharedDeviceMemory> AllocateSharedDeviceMemory(int64_t bytes) override {
+    return cpu_->AllocateSharedDeviceMemory(bytes);
+  }
+  absl::StatusOr<DeviceMemory> QueryMemory() const override { return cpu_->QueryMemory(); }
+
+ private:
+  std::unique_ptr<Backend> cpu_;
+  BackendInfo info_;
+  std::vector<std::byte> row_;
+};
+
+absl::StatusOr<std::unique_ptr<Backend>> Create(const Model& model, const BackendOptions& options) {
+  ASSIGN_OR_RETURN(auto cpu, CreateCpuBackend(model, options));
+  return std::make_unique<CopyingBackend>(std::move(cpu), model.spec.hidden);
+}
+
+}  // namespace
+}  // namespace glm_offload
+
+void GlmOffloadCreateCudaBackend(int /*ordinal*/, const glm_offload::Model& model,
+                                 const glm_offload::BackendOptions& options,
+                                 absl::StatusOr<std::unique_ptr<glm_offload::Backend>>& backend) {
+  backend = glm_offload::Create(model, options);
+}

@@ -1,0 +1,71 @@
+"""Closed-loop callers in Python, timed and printed as by plain_caller.cc.
+
+After the warm-up it prints an empty object and waits for a line, so that processes start together.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+MIN_CALLS = 3
+
+
+def through_grpcio(target: str, values: Any) -> Callable[[], object]:
+    from stubs import PlainStub, pb
+
+    stub = PlainStub(target)
+    data = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+
+    def call() -> None:
+        request = pb.ForwardDenseRequest(layer_idx=0)
+        request.tensor.dtype = 1
+        request.tensor.shape.extend(values.shape)
+        request.tensor.data = data
+        assert len(stub.ForwardDense(request).tensor.data) == len(data)
+
+    return call
+
+
+def through_package(target: str, values: Any, **options: bool) -> Callable[[], object]:
+    """In fp16, which has the size of bf16 and which NumPy knows."""
+    from glm_offload import Client
+
+    client, x = Client(target, **options), values.astype(np.float16)
+    return lambda: client.forward_dense(0, x)
+
+
+CLIENTS: dict[str, Callable[[str, Any], Callable[[], object]]] = {
+    "grpcio": through_grpcio,
+    "package": through_package,
+    "package-tcp": lambda target, values: through_package(target, values, shared_memory=False),
+}
+
+
+def call_for(call: Callable[[], object], seconds: float) -> list[float]:
+    times = [time.monotonic()]
+    while len(times) <= MIN_CALLS or times[-1] < times[0] + seconds:
+        call()
+        times.append(time.monotonic())
+    return times
+
+
+def main() -> None:
+    client, target, tokens, hidden, callers, warm_up, seconds = sys.argv[1:]
+    block = np.random.default_rng(0).standard_normal((64, int(hidden)), np.float32)
+    calls = [CLIENTS[client](target, np.resize(block, (int(tokens), int(hidden))))] * int(callers)
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(lambda call: call_for(call, float(warm_up)), calls))
+        print("{}", flush=True)
+        sys.stdin.readline()
+        runs = list(pool.map(lambda call: call_for(call, float(seconds)), calls))
+    for times in runs:
+        print(json.dumps({"times": times}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
