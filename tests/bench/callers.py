@@ -10,7 +10,7 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
-from programs import HERE, TOOLS, Missing, json_lines, talk_to
+from programs import HERE, TOOLS, Failed, Missing, json_lines, talk_to
 from stubs import BIN
 from turns import Case, Figures, Timer
 
@@ -42,17 +42,14 @@ class Callers:
 
     def cli(self, target: str, *flags: str, shared_memory: bool = False) -> Timer:
         def time(case: Case) -> Figures:
-            seconds = self.seconds(case)
-            # The CLI's own warm-up may end before the move, so a whole pass goes first.
-            passes = 2 if shared_memory else 1
-            row = json_lines(
+            seconds = max(self.seconds(case), SETTLING_SECONDS * shared_memory)
+            (row,) = json_lines(
                 *[BIN / "glm-offload", "bench", "--json", f"--target={target}", "--layer=0"],
-                f"--tokens={','.join([str(case.tokens)] * passes)}",
-                f"--concurrency={case.callers}",
-                f"--duration={max(seconds, SETTLING_SECONDS * shared_memory)}s",
-                f"--shared_memory={shared_memory}",
-                *flags,
-            )[-1]
+                *[f"--tokens={case.tokens}", f"--concurrency={case.callers}"],
+                *[f"--duration={seconds}s", f"--shared_memory={shared_memory}", *flags],
+            )
+            if shared_memory and row["shared_memory"] < 0.9:
+                raise Failed(f"only {row['shared_memory']:.0%} of the calls used shared memory")
             rate = row["tokens_per_second"] / case.tokens
             return {"p50_us": row["p50_us"], "p99_us": row["p99_us"], "calls_per_second": rate}
 

@@ -76,9 +76,12 @@ absl::StatusOr<Times> CallFor(const RoundTrip& call, const Bf16Rows& rows, doubl
 
 absl::Status Run() {
   Bf16Rows rows{absl::GetFlag(FLAGS_tokens), absl::GetFlag(FLAGS_hidden)};
-  rows.data.resize(rows.tokens * rows.hidden * sizeof(Bf16));
-  ConvertFromFloat(SyntheticActivations(rows.tokens * rows.hidden, /*seed=*/1), DType::kBf16,
-                   reinterpret_cast<std::byte*>(rows.data.data()));
+  // One row repeated, since drawing them all would take longer than the calls.
+  std::string row(rows.hidden * sizeof(Bf16), 0);
+  ConvertFromFloat(SyntheticActivations(rows.hidden, /*seed=*/1), DType::kBf16,
+                   reinterpret_cast<std::byte*>(row.data()));
+  rows.data.reserve(rows.tokens * row.size());
+  for (int64_t token = 0; token < rows.tokens; ++token) rows.data += row;
   const int callers = absl::GetFlag(FLAGS_callers);
   const double seconds = absl::GetFlag(FLAGS_seconds);
   std::vector<RoundTrip> calls(callers);

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,34 +16,34 @@ import numpy as np
 MIN_CALLS = 3
 
 
-def through_grpcio(target: str, values: Any) -> Callable[[], object]:
+def through_grpcio(target: str, row: Any, tokens: int) -> Callable[[], object]:
     from stubs import PlainStub, pb
 
     stub = PlainStub(target)
-    data = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    data = (row.view(np.uint32) >> 16).astype(np.uint16).tobytes() * tokens
 
     def call() -> None:
         request = pb.ForwardDenseRequest(layer_idx=0)
         request.tensor.dtype = 1
-        request.tensor.shape.extend(values.shape)
+        request.tensor.shape.extend([tokens, len(row)])
         request.tensor.data = data
         assert len(stub.ForwardDense(request).tensor.data) == len(data)
 
     return call
 
 
-def through_package(target: str, values: Any, **options: bool) -> Callable[[], object]:
+def through_package(target: str, row: Any, tokens: int, **options: bool) -> Callable[[], object]:
     """In fp16, which has the size of bf16 and which NumPy knows."""
     from glm_offload import Client
 
-    client, x = Client(target, **options), values.astype(np.float16)
+    client, x = Client(target, **options), np.tile(row.astype(np.float16), (tokens, 1))
     return lambda: client.forward_dense(0, x)
 
 
-CLIENTS: dict[str, Callable[[str, Any], Callable[[], object]]] = {
+CLIENTS: dict[str, Callable[[str, Any, int], Callable[[], object]]] = {
     "grpcio": through_grpcio,
     "package": through_package,
-    "package-tcp": lambda target, values: through_package(target, values, shared_memory=False),
+    "package-tcp": partial(through_package, shared_memory=False),
 }
 
 
@@ -56,8 +57,8 @@ def call_for(call: Callable[[], object], seconds: float) -> list[float]:
 
 def main() -> None:
     client, target, tokens, hidden, callers, warm_up, seconds = sys.argv[1:]
-    block = np.random.default_rng(0).standard_normal((64, int(hidden)), np.float32)
-    calls = [CLIENTS[client](target, np.resize(block, (int(tokens), int(hidden))))] * int(callers)
+    row = np.random.default_rng(0).standard_normal(int(hidden), np.float32)
+    calls = [CLIENTS[client](target, row, int(tokens))] * int(callers)
     with ThreadPoolExecutor(len(calls)) as pool:
         list(pool.map(lambda call: call_for(call, float(warm_up)), calls))
         print("{}", flush=True)

@@ -63,15 +63,15 @@ class Triton:
 
     def forms(self, *flags: str) -> Forms:
         """From C++ stubs, which are leaner than perf_analyzer: that keeps a copy of each tensor."""
-        forms = {}
-        for tuning in self.tunings:
-            for calls, more in {"unary calls": [], "streams": ["--stream"]}.items():
-                model = f"--model={tuning.model_name}"
-                timer = self.callers.plain("triton", self.target, model, *flags, *more)
-                if tuning == Tuning():
-                    forms[calls] = timer
-                else:
-                    forms[f"{calls} to {tuning.model_name}"] = only_for_several(timer)
+
+        def timer(tuning: Tuning, *more: str) -> Timer:
+            model = f"--model={tuning.model_name}"
+            return self.callers.plain("triton", self.target, model, *flags, *more)
+
+        first, *others = self.tunings
+        forms = {"unary calls": timer(first), "streams": timer(first, "--stream")}
+        for tuning in others:
+            forms[f"streams to {tuning.model_name}"] = only_for_several(timer(tuning, "--stream"))
         return forms
 
     def _write_model(self, tuning: Tuning) -> None:
@@ -163,22 +163,16 @@ class Triton:
         if target:
             # perf_analyzer would time errors as answers, if they have no message.
             self.callers.plain("triton", target)(Case(1))
-        server = ["-i", "grpc", "-u", target or self.target, "-f", report]
+        model = "layer-0" if target else Tuning().model_name
+        server = ["-i", "grpc", "-u", target or self.target, "-m", model, "-f", report]
 
         def time(case: Case) -> Figures:
-            size = ["-m", Tuning().model_name, "-b", case.tokens]
-            if target:
-                size = [
-                    "-m",
-                    "layer-0",
-                    f"--shape=hidden_states:{case.tokens},{self.callers.hidden}",
-                ]
             # It measures three windows, and each must see a call end.
             window_ms = max(self.callers.seconds(case) * 300, case.tokens * case.callers / 12)
             # It has no warm-up, so several callers first run with one fewer.
             callers = f"{case.callers - (case.callers > 2)}:{case.callers}"
             output_of(
-                *[program, *server, *size, f"--concurrency-range={callers}"],
+                *[program, *server, "-b", case.tokens, f"--concurrency-range={callers}"],
                 *[f"--measurement-interval={window_ms:.0f}", "--stability-percentage=999"],
                 env=self._analyzer_environment,
             )
@@ -187,8 +181,7 @@ class Triton:
             return {
                 "p50_us": float(row["p50 latency"]),
                 "p99_us": float(row["p99 latency"]),
-                "calls_per_second": float(row["Inferences/Second"])
-                / (1 if target else case.tokens),
+                "calls_per_second": float(row["Inferences/Second"]) / case.tokens,
             }
 
         return time

@@ -18,7 +18,7 @@ from turns import Case, Contest, Forms, Options, Results
 CROWD = Case(1, 32)
 # Only these get more than one turn by default, to keep the run short.
 TARGET_CASES = [Case(1), Case(64), Case(4096), CROWD]
-OTHER_CASES = [Case(7), Case(410), Case(8192), Case(1, 8), Case(1, 64), Case(33, 8)]
+OTHER_CASES = [Case(7), Case(410), Case(8192), Case(1, 64), Case(33, 8)]
 SECONDS = 0.2
 
 MEMCPYS, PLAIN = "Limit: two memcpys", "Plain C++ pair"
