@@ -2,12 +2,24 @@
 
 #include <arpa/inet.h>
 #include <openssl/crypto.h>
+#include <openssl/rand.h>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 
 namespace glm_offload {
+
+absl::StatusOr<std::string> NewSecret() {
+  unsigned char bytes[16];
+  if (RAND_bytes(bytes, sizeof(bytes)) != 1) return absl::InternalError("cannot get random bytes");
+  return std::string(bytes, bytes + sizeof(bytes));
+}
+
+bool SameSecret(absl::string_view given, absl::string_view secret) {
+  return given.size() == secret.size() &&
+         CRYPTO_memcmp(given.data(), secret.data(), secret.size()) == 0;
+}
 
 absl::Status CheckBearerToken(absl::string_view token, absl::string_view header) {
   if (token.empty()) return absl::OkStatus();
@@ -16,8 +28,7 @@ absl::Status CheckBearerToken(absl::string_view token, absl::string_view header)
     return absl::UnauthenticatedError("expected the header \"authorization: Bearer TOKEN\"");
   }
   header.remove_prefix(kScheme.size());
-  if (header.size() != token.size() ||
-      CRYPTO_memcmp(header.data(), token.data(), token.size()) != 0) {
+  if (!SameSecret(header, token)) {
     return absl::UnauthenticatedError("the bearer token is wrong");
   }
   return absl::OkStatus();
@@ -34,6 +45,11 @@ bool IsLocalAddress(absl::string_view address) {
   if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
   if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
   return host == "localhost";
+}
+
+absl::Status RequireLocal(const Caller& caller) {
+  if (caller.local) return absl::OkStatus();
+  return absl::PermissionDeniedError("memory is lent only to callers on a Unix socket or loopback");
 }
 
 }  // namespace glm_offload

@@ -3,16 +3,24 @@
 
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "server/caller.h"
 
 namespace glm_offload {
 
-// Checks an `authorization` header, in a time that does not depend on how much of it is right. An
-// empty `token` admits everyone.
+// 128 random bits.
+absl::StatusOr<std::string> NewSecret();
+
+// Takes a time that does not depend on how much of `given` is right.
+bool SameSecret(absl::string_view given, absl::string_view secret);
+
+// Checks an `authorization` header. An empty `token` admits everyone.
 absl::Status CheckBearerToken(absl::string_view token, absl::string_view header);
 
 // True for a Unix socket or a loopback address, as --listen or gRPC's name for a peer spells it.
 bool IsLocalAddress(absl::string_view address);
+
+absl::Status RequireLocal(const Caller& caller);
 
 }  // namespace glm_offload

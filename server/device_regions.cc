@@ -1,17 +1,15 @@
 #include "server/device_regions.h"
 
-#include <openssl/rand.h>
-
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "server/access.h"
 
 namespace glm_offload {
 namespace {
 
-constexpr int kIdBytes = 16;
 constexpr int64_t kOffsetAlignment = 16;
 
 }  // namespace
@@ -29,12 +27,8 @@ absl::StatusOr<v1::DeviceRegion> DeviceRegions::Open(int64_t bytes) {
         others, max_total_bytes_));
   }
   ASSIGN_OR_RETURN(SharedDeviceMemory shared, backend_.AllocateSharedDeviceMemory(bytes));
-  unsigned char id[kIdBytes];
-  if (RAND_bytes(id, sizeof(id)) != 1)
-    return absl::InternalError("no random bytes for a region id");
-
   v1::DeviceRegion reply;
-  reply.set_id(std::string(id, id + sizeof(id)));
+  ASSIGN_OR_RETURN(*reply.mutable_id(), NewSecret());
   reply.set_ipc_handle(shared.ipc_handle);
   reply.set_pci_bus_id(shared.pci_bus_id);
   reply.set_size_bytes(bytes);
@@ -44,21 +38,21 @@ absl::StatusOr<v1::DeviceRegion> DeviceRegions::Open(int64_t bytes) {
     memory.reset();
     total_bytes_ -= charged;
   };
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   regions_[reply.id()] = {{shared.memory.get(), release}, bytes};
   return reply;
 }
 
 void DeviceRegions::Close(const std::string& id) {
   decltype(regions_)::node_type closed;  // Freed outside the lock, since that waits for the GPU.
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   closed = regions_.extract(id);
 }
 
 absl::StatusOr<std::shared_ptr<std::byte>> DeviceRegions::Locate(const v1::DeviceLocation& location,
                                                                  int64_t bytes,
                                                                  RowSpan& rows) const {
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   const auto found = regions_.find(location.region_id());
   if (found == regions_.end()) {
     return absl::InvalidArgumentError(

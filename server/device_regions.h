@@ -6,10 +6,10 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/synchronization/mutex.h"
 #include "backend/backend.h"
 #include "glm_offload/v1/dense_layer.pb.h"
 
@@ -37,8 +37,8 @@ class DeviceRegions {
   Backend& backend_;
   const int64_t max_total_bytes_;
   std::atomic<int64_t> total_bytes_ = 0;
-  mutable absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, Region> regions_ ABSL_GUARDED_BY(mutex_);
+  mutable std::mutex mutex_;  // Guards all below.
+  absl::flat_hash_map<std::string, Region> regions_;
 };
 
 }  // namespace glm_offload

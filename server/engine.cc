@@ -2,11 +2,15 @@
 
 #include <spdlog/spdlog.h>
 
+#include <random>
+
+#include "absl/strings/str_format.h"
 #include "backend/self_check.h"
 #include "base/command_line.h"
 #include "base/status_macros.h"
 #include "base/thread_pool.h"
 #include "model/fingerprint.h"
+#include "server/access.h"
 #include "server/validate.h"
 
 namespace glm_offload {
@@ -38,28 +42,25 @@ v1::ModelInfo Describe(const Model& model, const BackendInfo& backend,
   return info;
 }
 
-absl::Status RequireLocal(const Engine::Caller& caller) {
-  if (caller.local) return absl::OkStatus();
-  return absl::PermissionDeniedError(
-      "device regions are only for callers on a Unix socket or loopback");
-}
-
 }  // namespace
 
 struct Engine::Call {
+  const Caller& caller;
+  v1::ForwardDenseRequest request;
   Done done;
   absl::Time arrived = absl::Now();
-  std::optional<int> served_layer;
-  v1::ForwardDenseRequest request;
+  Reporter::Request report;
   Reply reply;
-  std::shared_ptr<std::byte> region;
+  std::shared_ptr<std::byte> lent_memory;
 };
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Model& model,
                                                        std::unique_ptr<Backend> backend,
-                                                       const Options& options, Metrics& metrics) {
+                                                       const Options& options, Reporter& reporter) {
   auto engine = std::make_unique<Engine>();
-  engine->metrics_ = &metrics;
+  engine->reporter_ = &reporter;
+  std::random_device random;
+  engine->replica_id_ = std::uniform_int_distribution<uint64_t>(1)(random);
   v1::ModelInfo& info = engine->info_ = Describe(model, backend->info(), options);
 
   ThreadPool pool(options.threads);
@@ -68,71 +69,101 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Model& model,
   if (!info.batch_invariant())
     spdlog::warn("a row's last bits may depend on the size of its batch");
   ASSIGN_OR_RETURN(*info.mutable_weights_fingerprint(), Fingerprint(model, pool));
-  metrics.RecordModel({info.model(),
-                       info.device(),
-                       info.weights_fingerprint(),
-                       {info.served_layers().begin(), info.served_layers().end()}});
+  reporter.metrics().RecordModel({info.model(),
+                                  info.device(),
+                                  info.weights_fingerprint(),
+                                  {info.served_layers().begin(), info.served_layers().end()}});
 
   ASSIGN_OR_RETURN(auto memory, backend->AllocateHostMemory(options.max_queue_bytes));
   engine->buffers_ = std::make_shared<BufferPool>(std::move(memory), options.max_queue_bytes);
   engine->regions_ = std::make_unique<DeviceRegions>(*backend, options.max_region_bytes);
-  const auto on_batch = [&metrics, &info](const Batch& batch, absl::Duration time) {
-    metrics.RecordBatch(info.served_layers(batch.layer), batch.rows(), time);
-  };
+  ASSIGN_OR_RETURN(engine->probe_row_,
+                   backend->AllocateHostMemory(model.spec.hidden * sizeof(Bf16)));
   engine->queue_ = std::make_unique<BatchQueue>(
       *backend, BatchQueue::Options{.hidden = model.spec.hidden,
-                                    .on_batch = on_batch,
+                                    .on_batch = std::bind_front(&Engine::RecordBatch, engine.get()),
                                     .on_failure = options.on_device_failure});
   engine->backend_ = std::move(backend);
   return engine;
 }
 
-void Engine::Forward(const wire::Pieces& request, const Caller& caller, Done done) {
-  const auto call = std::make_shared<Call>();
-  call->done = std::move(done);
-  absl::StatusOr<BatchQueue::Request> admitted = Admit(request, caller, *call);
+void Engine::Forward(Request request, const Caller& caller, Done done) {
+  const auto call =
+      std::make_shared<Call>(Call{caller, std::move(request.message), std::move(done)});
+  absl::StatusOr<BatchQueue::Request> admitted = Admit(request, *call);
   if (!admitted.ok()) return Answer(*call, {admitted.status()});
   admitted->done = [this, call](const BatchQueue::Outcome& outcome) { Answer(*call, outcome); };
   queue_->Submit(*std::move(admitted));
 }
 
-absl::StatusOr<BatchQueue::Request> Engine::Admit(const wire::Pieces& request, const Caller& caller,
-                                                  Call& call) {
-  ASSIGN_OR_RETURN(const wire::Pieces data, wire::Parse(request, call.request));
+absl::StatusOr<BatchQueue::Request> Engine::Admit(Request& request, Call& call) {
   ASSIGN_OR_RETURN(const int layer, FindLayer(call.request, info_));
-  call.served_layer = call.request.layer_idx();
-  const int64_t data_bytes = data.size();
-  ASSIGN_OR_RETURN(RowSpan rows, ValidateRows(call.request, data_bytes, info_));
-  ASSIGN_OR_RETURN(call.reply.owner, buffers_->Allocate(data_bytes));
+  call.report.served_layer = call.request.layer_idx();
+  const bool shared = request.shared_memory != nullptr;
+  ASSIGN_OR_RETURN(RowSpan rows,
+                   ValidateRows(call.request,
+                                shared ? std::nullopt : std::optional(request.data.size()), info_));
+  call.report.tokens = rows.rows;
+  const int64_t bytes = rows.rows * info_.hidden_size() * SizeOf(rows.dtype);
+  // A request in shared memory never touches its buffer, but takes the same place in the queue.
+  ASSIGN_OR_RETURN(call.reply.owner, buffers_->Allocate(rows.on_device ? 0 : bytes));
   if (rows.on_device) {
-    RETURN_IF_ERROR(RequireLocal(caller));
-    const int64_t bytes = rows.rows * info_.hidden_size() * SizeOf(rows.dtype);
-    ASSIGN_OR_RETURN(call.region, regions_->Locate(call.request.device_location(), bytes, rows));
+    RETURN_IF_ERROR(RequireLocal(call.caller));
+    ASSIGN_OR_RETURN(call.lent_memory,
+                     regions_->Locate(call.request.device_location(), bytes, rows));
+  } else if (shared) {
+    if (bytes > request.shared_memory_bytes) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("expected a tensor that fits in the %d bytes of shared memory, got %d",
+                          request.shared_memory_bytes, bytes));
+    }
+    call.lent_memory = std::move(request.shared_memory);
+    rows.input = rows.output = call.lent_memory.get();
   } else {
     // The result replaces the input, so a reply holds no byte that its own caller did not cause.
     rows.input = rows.output = call.reply.owner.get();
-    data.CopyTo(rows.output);
-    call.reply.data = {rows.output, static_cast<size_t>(data_bytes)};
+    request.data.CopyTo(rows.output);
+    call.reply.data = {rows.output, static_cast<size_t>(bytes)};
   }
-  return BatchQueue::Request{layer, rows, caller.deadline, caller.key};
+  return BatchQueue::Request{layer, rows, call.caller.deadline, &call.caller};
 }
 
 void Engine::Answer(Call& call, const BatchQueue::Outcome& outcome) {
-  call.region.reset();
-  metrics_->RecordRequest(call.served_layer, outcome.status.code(), absl::Now() - call.arrived);
-  if (!outcome.status.ok()) {
-    call.reply = {};
-    return call.done(outcome.status);
+  call.report.id = call.request.request_id();
+  call.report.time = absl::Now() - call.arrived;
+  reporter_->Record(call.caller, outcome.status, call.report);
+  // A caller that hears of the end finds the room free again.
+  if (!outcome.abandoned) {
+    call.lent_memory.reset();
+    if (!outcome.status.ok() || call.reply.data.empty()) call.reply = {};
   }
-  metrics_->RecordQueueTime(outcome.queue_time);
-  v1::ForwardDenseResponse response;
+  if (!outcome.status.ok()) return call.done(outcome.status);
+
+  reporter_->metrics().RecordQueueTime(outcome.queue_time);
+  v1::ForwardDenseResponse& response = call.reply.message;
   response.mutable_tensor()->set_dtype(call.request.tensor().dtype());
   *response.mutable_tensor()->mutable_shape() = call.request.tensor().shape();
   response.set_queue_seconds(absl::ToDoubleSeconds(outcome.queue_time));
   response.set_compute_seconds(absl::ToDoubleSeconds(outcome.compute_time));
   response.set_batch_tokens(outcome.largest_batch_rows);
-  call.reply.prefix = wire::EncodePrefix(std::move(response), call.reply.data.size());
+  response.set_replica_id(replica_id_);
   call.done(std::move(call.reply));
+}
+
+void Engine::ProbeDevice() {
+  if (probing_.exchange(true)) return;
+  std::byte* row = probe_row_.get();
+  queue_->Submit({.rows = {row, row, 1}, .key = row, .done = [this](const BatchQueue::Outcome&) {
+                    probing_ = false;
+                  }});
+}
+
+void Engine::RecordBatch(const Batch& batch, const BatchQueue::BatchTimes& times) {
+  int64_t tokens = 0;
+  for (const RowSpan& span : batch.spans) tokens += span.input == probe_row_.get() ? 0 : span.rows;
+  if (tokens == 0) return;
+  reporter_->metrics().RecordBatch(info_.served_layers(batch.layer), tokens, times.whole,
+                                   times.own);
 }
 
 absl::StatusOr<v1::DeviceRegion> Engine::OpenRegion(int64_t bytes, const Caller& caller) {

@@ -1,4 +1,4 @@
-// A loaded model behind its queue: everything between a request's bytes and its reply's bytes.
+// A loaded model behind its queue: everything between a parsed request and its reply.
 #pragma once
 
 #include <functional>
@@ -6,9 +6,9 @@
 
 #include "batching/batch_queue.h"
 #include "batching/buffer_pool.h"
-#include "metrics/metrics.h"
 #include "model/model.h"
 #include "server/device_regions.h"
+#include "server/reporter.h"
 #include "wire/codec.h"
 
 namespace glm_offload {
@@ -27,43 +27,51 @@ class Engine {
   // Fails if `backend` disagrees with the reference.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(const Model& model,
                                                         std::unique_ptr<Backend> backend,
-                                                        const Options& options, Metrics& metrics);
+                                                        const Options& options, Reporter& reporter);
 
-  struct Caller {
-    const void* key = nullptr;  // For Cancel.
-    absl::Time deadline = absl::InfiniteFuture();
-    bool local = false;
+  struct Request {
+    v1::ForwardDenseRequest message;  // Without its tensor's data, which is in one of these:
+    wire::Pieces data;                // Not used after Forward returns.
+    std::shared_ptr<std::byte> shared_memory;  // Also receives the result.
+    int64_t shared_memory_bytes = 0;
   };
 
-  // A serialized ForwardDenseResponse: `prefix`, then `data`, which `owner` keeps valid.
   struct Reply {
-    std::string prefix;
+    v1::ForwardDenseResponse message;  // Without its tensor's data.
     absl::Span<const std::byte> data;
-    std::shared_ptr<std::byte> owner;
+    std::shared_ptr<std::byte> owner;  // Keeps `data` valid.
   };
   using Done = std::function<void(absl::StatusOr<Reply>)>;
 
-  // `request` is a serialized ForwardDenseRequest, and is not used after this returns. `done` is
-  // called once, perhaps before that.
-  void Forward(const wire::Pieces& request, const Caller& caller, Done done);
-  void Cancel(const void* key) { queue_->Cancel(key); }
+  // `done` is called once, perhaps before this returns. Until then `caller` must last, and make no
+  // other request.
+  void Forward(Request request, const Caller& caller, Done done);
+  void Cancel(const Caller& caller) { queue_->Cancel(&caller); }
 
   absl::StatusOr<v1::DeviceRegion> OpenRegion(int64_t bytes, const Caller& caller);
   void CloseRegion(const std::string& id) { regions_->Close(id); }
 
+  // Sends a row through the device, unseen by the metrics, so that a failure shows without a call.
+  void ProbeDevice();
+
   const v1::ModelInfo& info() const { return info_; }
+  Backend& backend() const { return *backend_; }
+  BatchQueue& queue() const { return *queue_; }
   Metrics::Levels MeasureLevels() const;
 
  private:
   struct Call;
 
-  absl::StatusOr<BatchQueue::Request> Admit(const wire::Pieces& request, const Caller& caller,
-                                            Call& call);
+  absl::StatusOr<BatchQueue::Request> Admit(Request& request, Call& call);
   void Answer(Call& call, const BatchQueue::Outcome& outcome);
+  void RecordBatch(const Batch& batch, const BatchQueue::BatchTimes& times);
 
-  Metrics* metrics_ = nullptr;
+  Reporter* reporter_ = nullptr;
   v1::ModelInfo info_;
+  uint64_t replica_id_ = 0;
   std::unique_ptr<Backend> backend_;
+  std::shared_ptr<std::byte> probe_row_;
+  std::atomic<bool> probing_ = false;
   std::shared_ptr<BufferPool> buffers_;
   std::unique_ptr<DeviceRegions> regions_;
   std::unique_ptr<BatchQueue> queue_;

@@ -1,10 +1,12 @@
-// DenseLayerService, health and reflection on one address.
+// The APIs, health and reflection on one address.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "server/server_state.h"
+#include "wire/tls.h"
 
 namespace glm_offload {
 
@@ -14,10 +16,14 @@ class GrpcServer {
     std::string address;
     std::string token;  // Empty admits everyone.
     int64_t max_request_bytes = 0;
+    int64_t max_transport_bytes = 0;
+    int64_t max_shared_bytes = 0;
+    absl::Duration max_connection_age = absl::InfiniteDuration();
+    std::optional<wire::TlsFiles> tls;
   };
 
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Options& options,
-                                                           ServerState& state, Metrics& metrics);
+                                                           ServerState& state, Reporter& reporter);
 
   // Cancels the calls that are still open.
   virtual ~GrpcServer() = default;

@@ -53,9 +53,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string&
 int HttpServer::Respond(mg_connection* connection) const {
   const char* uri = mg_get_request_info(connection)->local_uri;
   const absl::string_view path = uri == nullptr ? "" : uri;
-  if (path == "/healthz") return Send(connection, 200, "ok\n");
-  if (path == "/readyz") {
-    const absl::Status status = state_->readiness();
+  if (path == "/healthz" || path == "/readyz") {
+    const absl::Status status = path == "/healthz" ? state_->liveness() : state_->readiness();
     return status.ok() ? Send(connection, 200, "ok\n")
                        : Send(connection, 503, absl::StrCat(status.message(), "\n"));
   }

@@ -1,9 +1,10 @@
-// Whether the server takes calls: not while loading, then yes, then never again.
+// The server's life: loading, serving, leaving but still serving, and then refusing.
 #pragma once
 
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 
-#include "absl/synchronization/mutex.h"
 #include "server/engine.h"
 
 namespace glm_offload {
@@ -19,11 +20,19 @@ class ServerState {
   using Pass = std::unique_ptr<Engine, Leave>;
 
   void StartServing(std::unique_ptr<Engine> engine);
+  // Stops being ready, and still takes calls.
+  void StartLeaving();
+  // Stops being ready or live, and refuses calls.
+  void Fail(const absl::Status& device_error);
 
-  // Refuses new calls with `reason`, and waits for the accepted ones. False if time ran out.
-  bool Drain(const absl::Status& reason, absl::Duration timeout);
+  // Returns after StartLeaving or Fail.
+  void AwaitEnd() const;
+  void AwaitFailure(absl::Duration timeout) const;
+  // Refuses new calls, and waits for the accepted ones. False if time ran out.
+  bool Drain(absl::Duration timeout);
 
-  // OK, or UNAVAILABLE with the reason.
+  // Each is OK, or UNAVAILABLE with the reason.
+  absl::Status liveness() const;
   absl::Status readiness() const;
   absl::StatusOr<Pass> Enter();
 
@@ -31,11 +40,13 @@ class ServerState {
   Engine* engine() const;
 
  private:
-  mutable absl::Mutex mutex_;
-  absl::Status readiness_ ABSL_GUARDED_BY(mutex_) =
-      absl::UnavailableError("the model is still loading");
-  std::unique_ptr<Engine> engine_ ABSL_GUARDED_BY(mutex_);
-  int64_t calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable std::mutex mutex_;  // Guards all below.
+  mutable std::condition_variable changed_;
+  absl::Status failure_;
+  absl::Status refusal_ = absl::UnavailableError("the model is still loading");
+  bool leaving_ = false;
+  int64_t calls_ = 0;
+  std::unique_ptr<Engine> engine_;
 };
 
 }  // namespace glm_offload

@@ -58,6 +58,17 @@ absl::StatusOr<int64_t> CountRows(const v1::Tensor& tensor, int64_t hidden) {
 
 }  // namespace
 
+std::string Quote(absl::string_view text) {
+  return absl::StrFormat("\"%s\"", absl::CHexEscape(text.substr(0, 64)));
+}
+
+absl::Status CheckFingerprint(const std::string& expected, const v1::ModelInfo& info) {
+  if (expected.empty() || expected == info.weights_fingerprint()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the caller expects the weights %s, and this server has \"%s\"",
+                      Quote(expected), info.weights_fingerprint()));
+}
+
 absl::StatusOr<int> FindLayer(const v1::ForwardDenseRequest& request, const v1::ModelInfo& info) {
   const auto& served = info.served_layers();
   const auto names = [](const auto& layers) { return absl::StrJoin(layers, ", "); };
@@ -79,14 +90,9 @@ absl::StatusOr<int> FindLayer(const v1::ForwardDenseRequest& request, const v1::
                      : absl::StrFormat("outside the model's %d layers", info.num_layers()));
 }
 
-absl::StatusOr<RowSpan> ValidateRows(const v1::ForwardDenseRequest& request, int64_t data_bytes,
-                                     const v1::ModelInfo& info) {
-  const std::string& fingerprint = request.weights_fingerprint();
-  if (!fingerprint.empty() && fingerprint != info.weights_fingerprint()) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("the caller expects the weights \"%s\", and this server has \"%s\"",
-                        absl::CHexEscape(fingerprint.substr(0, 64)), info.weights_fingerprint()));
-  }
+absl::StatusOr<RowSpan> ValidateRows(const v1::ForwardDenseRequest& request,
+                                     std::optional<int64_t> data_bytes, const v1::ModelInfo& info) {
+  RETURN_IF_ERROR(CheckFingerprint(request.weights_fingerprint(), info));
   if (!request.has_tensor()) return Invalid("expected a tensor, got none");
   const v1::Tensor& tensor = request.tensor();
   if (tensor.dtype() == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(tensor.dtype())) {
@@ -99,15 +105,15 @@ absl::StatusOr<RowSpan> ValidateRows(const v1::ForwardDenseRequest& request, int
   ASSIGN_OR_RETURN(rows.rows, CountRows(tensor, info.hidden_size()));
 
   const int64_t expected = rows.on_device ? 0 : rows.rows * info.hidden_size() * SizeOf(rows.dtype);
-  if (data_bytes != expected) {
+  if (data_bytes && *data_bytes != expected) {
     return Invalid("expected %d bytes of data for %s [%s]%s, got %d", expected, NameOf(rows.dtype),
                    absl::StrJoin(tensor.shape(), ", "), rows.on_device ? " in a device region" : "",
-                   data_bytes);
+                   *data_bytes);
   }
-  if (data_bytes > info.max_request_bytes()) {
+  if (expected > info.max_request_bytes()) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("expected at most %d bytes of data, got %d; split the tensor by rows",
-                        info.max_request_bytes(), data_bytes));
+                        info.max_request_bytes(), expected));
   }
   return rows;
 }

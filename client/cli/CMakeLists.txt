@@ -1,3 +1,5 @@
-add_executable(glm-offload bench.cc forward.cc main.cc verify.cc)
-target_link_libraries(glm-offload PRIVATE glm_client glm_checkpoint glm_safetensors glm_command_line)
+find_package(CURL REQUIRED)
+
+add_executable(glm-offload bench.cc forward.cc health.cc main.cc verify.cc)
+target_link_libraries(glm-offload PRIVATE glm_client glm_checkpoint glm_safetensors glm_command_line CURL::libcurl)
 install(TARGETS glm-offload)

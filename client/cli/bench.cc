@@ -88,12 +88,14 @@ void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers,
   absl::Time first = absl::InfiniteFuture();
   absl::Time last = absl::InfinitePast();
   double batch_tokens = 0;
+  double shared = 0;
   for (const Sample& sample : samples) {
     latencies.push_back(absl::ToDoubleMicroseconds(sample.end - sample.start));
     computes.push_back(absl::ToDoubleMicroseconds(sample.stats.compute_time));
     first = std::min(first, sample.start);
     last = std::max(last, sample.end);
     batch_tokens += static_cast<double>(sample.stats.batch_tokens) / samples.size();
+    shared += sample.stats.shared_memory ? 1.0 / samples.size() : 0;
   }
   const auto percentile = [](std::vector<double>& values, int percent) {
     std::sort(values.begin(), values.end());
@@ -107,8 +109,9 @@ void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers,
       << (json
               ? absl::StrFormat(
                     R"({"tokens": %d, "concurrency": %d, "calls": %d, "p50_us": %.1f, "p99_us": %.1f, )"
-                    R"("compute_p50_us": %.1f, "batch_tokens": %.1f, "tokens_per_second": %.1f})",
-                    tokens, callers, samples.size(), p50, p99, compute, batch_tokens, rate)
+                    R"("compute_p50_us": %.1f, "batch_tokens": %.1f, "tokens_per_second": %.1f, )"
+                    R"("shared_memory": %.2f})",
+                    tokens, callers, samples.size(), p50, p99, compute, batch_tokens, rate, shared)
               : absl::StrFormat("%7d %8d %7d %11.0f %11.0f %11.0f %7.1f %11.0f", tokens, callers,
                                 samples.size(), p50, p99, compute, batch_tokens, rate))
       << std::endl;
@@ -135,7 +138,9 @@ absl::Status Bench(Client& client, const CallOptions& call_options, const BenchO
         callers.emplace_back(client, call, layers, input);
         if (call_options.device_region) RETURN_IF_ERROR(callers.back().UseDeviceRegion());
       }
-      RETURN_IF_ERROR(RunTogether(callers, options.duration / 10).status());  // Warms up.
+      // The client takes a tenth of a second to find its fastest way.
+      const absl::Duration warm_up = std::min(options.duration, absl::Milliseconds(200));
+      RETURN_IF_ERROR(RunTogether(callers, warm_up).status());
       ASSIGN_OR_RETURN(const std::vector<Sample> samples, RunTogether(callers, options.duration));
       Report(samples, tokens, concurrency, options.json);
     }

@@ -29,6 +29,9 @@ struct BenchOptions {
 };
 absl::Status Bench(Client& client, const CallOptions& call_options, const BenchOptions& options);
 
+// Asks /readyz, which needs no credentials.
+absl::Status Health(const std::string& http_address, absl::Duration timeout);
+
 // Compares the server's answers with fp64 on the weights of `source`.
 absl::Status Verify(Client& client, ModelSource source, const std::vector<int64_t>& tokens);
 

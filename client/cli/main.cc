@@ -17,8 +17,16 @@
 
 using StringList = std::vector<std::string>;
 
-ABSL_FLAG(std::string, target, "127.0.0.1:50051", "The server: HOST:PORT or unix:PATH.");
-ABSL_FLAG(std::string, auth_token_file, "", "A file with the server's bearer token.");
+ABSL_FLAG(std::string, target, "127.0.0.1:50051",
+          "The server: HOST:PORT, unix:PATH or any other gRPC target.");
+ABSL_FLAG(std::string, auth_token_file, "",
+          "A file with the server's bearer token. Without it, the token is $GLM_OFFLOAD_TOKEN.");
+ABSL_FLAG(bool, tls, false, "Use TLS. Any other TLS flag implies it.");
+ABSL_FLAG(std::string, tls_ca_file, "", "The PEM authorities to trust, in place of the system's.");
+ABSL_FLAG(std::string, tls_cert_file, "", "A PEM certificate for mutual TLS.");
+ABSL_FLAG(std::string, tls_key_file, "", "The certificate's PEM key.");
+ABSL_FLAG(std::string, tls_server_name, "", "The name in the server's certificate.");
+ABSL_FLAG(bool, shared_memory, true, "Use shared memory with a single server on this host.");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(2), "For each call.");
 ABSL_FLAG(std::string, fingerprint, "", "Fail unless the server has these weights.");
 ABSL_FLAG(std::string, layer, "", "forward, bench: the layer. bench takes all in turn by default.");
@@ -39,6 +47,7 @@ namespace {
 constexpr char kUsage[] = R"(Usage: glm-offload COMMAND [FLAG...]
 
   info                 Show what the server holds.
+  health [HOST:PORT]   Ask this HTTP address, or 127.0.0.1:9464, if it is ready.
   forward IN OUT       Run each tensor of a safetensors file through --layer.
   bench                Measure latency and throughput.
   verify MODEL         Check the server's answers against fp64 on MODEL's weights.
@@ -59,6 +68,21 @@ absl::StatusOr<std::vector<int64_t>> ParseNumbers(const char* name, const String
     }
   }
   return numbers;
+}
+
+absl::StatusOr<ClientOptions> ParseClientOptions() {
+  ClientOptions options{.target = absl::GetFlag(FLAGS_target),
+                        .timeout = absl::GetFlag(FLAGS_timeout),
+                        .weights_fingerprint = absl::GetFlag(FLAGS_fingerprint),
+                        .shared_memory = absl::GetFlag(FLAGS_shared_memory)};
+  ASSIGN_OR_RETURN(options.token, FindToken(absl::GetFlag(FLAGS_auth_token_file)));
+  const TlsOptions tls{absl::GetFlag(FLAGS_tls_ca_file), absl::GetFlag(FLAGS_tls_cert_file),
+                       absl::GetFlag(FLAGS_tls_key_file), absl::GetFlag(FLAGS_tls_server_name)};
+  if (absl::GetFlag(FLAGS_tls) ||
+      !(tls.ca_file + tls.cert_file + tls.key_file + tls.server_name).empty()) {
+    options.tls = tls;
+  }
+  return options;
 }
 
 absl::StatusOr<CallOptions> ParseCallOptions() {
@@ -114,12 +138,10 @@ absl::Status Run(const StringList& arguments) {
   };
   if (is("pull", 2)) return PullModel(source(), arguments[2]);
 
-  ClientOptions options{.target = absl::GetFlag(FLAGS_target),
-                        .timeout = absl::GetFlag(FLAGS_timeout),
-                        .weights_fingerprint = absl::GetFlag(FLAGS_fingerprint)};
-  if (const std::string path = absl::GetFlag(FLAGS_auth_token_file); !path.empty()) {
-    ASSIGN_OR_RETURN(options.token, ReadTokenFile(path));
-  }
+  if (is("health", 0)) return Health("127.0.0.1:9464", absl::GetFlag(FLAGS_timeout));
+  if (is("health", 1)) return Health(arguments[1], absl::GetFlag(FLAGS_timeout));
+
+  ASSIGN_OR_RETURN(const ClientOptions options, ParseClientOptions());
   ASSIGN_OR_RETURN(const CallOptions call, ParseCallOptions());
   ASSIGN_OR_RETURN(const BenchOptions bench, ParseBenchOptions());
   Client client(options);

@@ -1,4 +1,27 @@
 glm_library(client
-  SOURCES call_stream.cc client.cc cuda_mapping.cc
+  SOURCES channels.cc chunks.cc client.cc cuda_mapping.cc grpc_call.cc grpc_lanes.cc
+          leased_region.cc patience.cc shared_memory_lane.cc target.cc
   DEPS glm_tensor glm_messages
-  PRIVATE_DEPS glm_wire glm_stubs ${CMAKE_DL_LIBS})
+  PRIVATE_DEPS glm_wire ${CMAKE_DL_LIBS})
+add_library(glm_offload::client ALIAS glm_client)
+target_compile_features(glm_client PUBLIC cxx_std_20)
+
+# find_package(glm_offload) gives glm_offload::client.
+set(headers ${CMAKE_INSTALL_INCLUDEDIR}/glm-offload)
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/glm_offload)
+set_target_properties(glm_client PROPERTIES EXPORT_NAME client)
+install(TARGETS glm_client glm_base glm_codec glm_messages glm_tensor glm_wire
+        EXPORT glm_offload_targets COMPONENT client INCLUDES DESTINATION ${headers})
+install(FILES client.h DESTINATION ${headers}/client/cpp COMPONENT client)
+foreach(header base/arithmetic.h tensor/dtype.h tensor/scope.h)
+  get_filename_component(folder ${header} DIRECTORY)
+  install(FILES ${PROJECT_SOURCE_DIR}/src/${header} DESTINATION ${headers}/${folder} COMPONENT client)
+endforeach()
+install(FILES ${PROJECT_BINARY_DIR}/proto/glm_offload/v1/dense_layer.pb.h
+        DESTINATION ${headers}/glm_offload/v1 COMPONENT client)
+install(EXPORT glm_offload_targets NAMESPACE glm_offload:: DESTINATION ${package} COMPONENT client)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(glm_offload-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES glm_offload-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/glm_offload-config-version.cmake
+        DESTINATION ${package} COMPONENT client)

@@ -6,7 +6,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <future>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,12 +22,32 @@
 
 namespace glm_offload {
 
+// PEM files, read again when they change.
+struct TlsOptions {
+  std::string ca_file;    // By default, the system's authorities.
+  std::string cert_file;  // With key_file, for mutual TLS.
+  std::string key_file;
+  std::string server_name;  // The name in the server's certificate, if it is not the target's.
+};
+
+struct Route {
+  std::vector<int> layers;
+  std::string target;
+  std::string weights_fingerprint;
+};
+
 struct ClientOptions {
-  std::string target = "127.0.0.1:50051";  // Any gRPC target, such as HOST:PORT or unix:PATH.
+  // Any gRPC target, such as HOST:PORT, ipv4:ADDRESS:PORT,ADDRESS:PORT or unix:PATH. Calls are
+  // balanced over its healthy addresses.
+  std::string target = "127.0.0.1:50051";
   std::string token;
   absl::Duration timeout = absl::Minutes(2);  // For each call.
-  std::string weights_fingerprint;            // If set, no server with other weights answers.
-  int connections = 8;                        // The most that one large tensor is spread over.
+  // No server with other weights answers. By default, those of the first that does.
+  std::string weights_fingerprint;
+  int connections = 8;  // The most to each address, and that one large tensor is spread over.
+  std::optional<TlsOptions> tls;
+  std::vector<Route> routes;  // The layers that go elsewhere than `target`.
+  bool shared_memory = true;  // With a single server on this host.
 };
 
 struct DenseCall {
@@ -32,6 +55,10 @@ struct DenseCall {
   std::vector<int64_t> shape;
   DType dtype = DType::kBf16;
   Scope scope = Scope::kMlp;
+  std::optional<absl::Duration> timeout;  // In place of the client's.
+  std::string request_id;                 // The server logs it if the call fails or is slow.
+  // Asked every 20 ms, on the thread that runs the call. True ends the call with CANCELLED.
+  std::function<bool()> cancelled;
 };
 
 // As the server saw the call. For a tensor sent in chunks, the largest of each.
@@ -39,6 +66,7 @@ struct CallStats {
   absl::Duration queue_time;
   absl::Duration compute_time;
   int64_t batch_tokens = 0;
+  bool shared_memory = false;
 };
 
 // Memory on the server's GPU, mapped into this process. Destroying it gives it back.
@@ -56,31 +84,43 @@ class DeviceRegion {
   virtual absl::Status Read(int64_t offset, absl::Span<std::byte> bytes) const = 0;
 };
 
-// Thread-safe. It connects on first use, and again after a server restarts.
+// Thread-safe. It connects on first use, and again after a server restarts. Each call reports any
+// fault in the options.
 class Client {
  public:
   explicit Client(ClientOptions options);
+  // Waits for the asynchronous calls, so it must not run in one's `done`.
   ~Client();
 
-  absl::StatusOr<v1::ModelInfo> GetModelInfo();
+  // Of the servers that get `layer`, or else of the default target.
+  absl::StatusOr<v1::ModelInfo> GetModelInfo(std::optional<int> layer = std::nullopt,
+                                             std::function<bool()> cancelled = nullptr);
 
   // `output` is as large as `input`, and may be the same memory. A large tensor travels in chunks,
   // so no server limit applies to it, and after an error `output` may be partly written.
   absl::StatusOr<CallStats> ForwardDense(const DenseCall& call, absl::Span<const std::byte> input,
                                          absl::Span<std::byte> output);
 
-  // For a server on this host.
-  absl::StatusOr<std::unique_ptr<DeviceRegion>> OpenDeviceRegion(int64_t bytes);
+  // These return at once. The buffers are in use until `done` runs, on a thread of the client, or
+  // the future is ready.
+  void ForwardDenseAsync(DenseCall call, absl::Span<const std::byte> input,
+                         absl::Span<std::byte> output,
+                         std::function<void(absl::StatusOr<CallStats>)> done);
+  [[nodiscard]] std::future<absl::StatusOr<CallStats>> ForwardDenseAsync(
+      DenseCall call, absl::Span<const std::byte> input, absl::Span<std::byte> output);
+
+  // For a server on this host: one that gets `layer`, or else the default target.
+  absl::StatusOr<std::unique_ptr<DeviceRegion>> OpenDeviceRegion(
+      int64_t bytes, std::optional<int> layer = std::nullopt);
 
   // Work that writes the input must have finished: synchronize its stream first.
   absl::StatusOr<CallStats> ForwardDense(const DenseCall& call, const DeviceRegion& region,
                                          int64_t input_offset, int64_t output_offset);
 
  private:
-  class Connections;
+  class Impl;
 
-  const ClientOptions options_;
-  const std::unique_ptr<Connections> connections_;
+  const std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace glm_offload

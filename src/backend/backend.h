@@ -17,8 +17,8 @@
 
 namespace glm_offload {
 
-// Consecutive rows of one request. Both buffers lie in memory that the backend allocated, and are
-// either the same or disjoint.
+// Consecutive rows of one request. Both buffers lie in memory that the backend allocated or
+// adopted, and are either the same or disjoint.
 struct RowSpan {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
@@ -88,6 +88,11 @@ class Backend {
 
   // The rest is thread-safe.
   virtual absl::StatusOr<std::shared_ptr<std::byte>> AllocateHostMemory(int64_t bytes) = 0;
+  // Makes memory from elsewhere as usable as that, for as long as the result is held.
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> AdoptHostMemory(
+      const std::shared_ptr<std::byte>& memory, int64_t /*bytes*/) {
+    return memory;
+  }
   virtual absl::StatusOr<SharedDeviceMemory> AllocateSharedDeviceMemory(int64_t bytes) = 0;
   virtual absl::StatusOr<DeviceMemory> QueryMemory() const = 0;
 };

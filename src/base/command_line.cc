@@ -11,6 +11,7 @@
 #include "absl/flags/reflection.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/flag_file.h"
 #include "base/host_memory.h"
 
 namespace glm_offload {
@@ -20,13 +21,16 @@ void PrintHelp(const char* usage) {
   std::cout << usage << "\n\nFlags:\n";
   const auto unordered = absl::GetAllFlags();
   for (const auto& [name, flag] : std::map(unordered.begin(), unordered.end())) {
-    if (!absl::EndsWith(flag->Filename(), "main.cc") &&
-        !absl::EndsWith(flag->Filename(), "_bench.cc"))
+    const auto defined_in = [file = flag->Filename()](const char* end) {
+      return absl::EndsWith(file, end);
+    };
+    if (!defined_in("main.cc") && !defined_in("server/flags.cc") && !defined_in("_bench.cc"))
       continue;
     const std::string fallback = flag->DefaultValue();
     std::cout << absl::StrFormat("  --%s%s%s\n      %s\n", name, fallback.empty() ? "" : "=",
                                  fallback, flag->Help());
   }
+  std::cout << "  --flagfile\n      A file with more flags, one a line.\n";
 }
 
 }  // namespace
@@ -45,7 +49,14 @@ std::vector<std::string> StartProgram(int argc, char** argv, const char* usage) 
       std::exit(0);
     }
   }
-  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  absl::StatusOr<std::vector<std::string>> arguments = ExpandFlagFiles({argv, argv + argc});
+  if (!arguments.ok()) {
+    std::cerr << arguments.status().message() << "\n";
+    std::exit(1);
+  }
+  std::vector<char*> pointers;
+  for (std::string& argument : *arguments) pointers.push_back(argument.data());
+  const std::vector<char*> rest = absl::ParseCommandLine(pointers.size(), pointers.data());
   spdlog::default_logger()->sinks() = {std::make_shared<spdlog::sinks::stderr_color_sink_mt>()};
   spdlog::cfg::load_env_levels();
   KeepFreedMemory();

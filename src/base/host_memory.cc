@@ -9,6 +9,11 @@
 #include "base/arithmetic.h"
 
 namespace glm_offload {
+namespace {
+
+constexpr int64_t kKeptBytes = 128 * kMiB;
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -23,7 +28,11 @@ absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes) {
 
 void KeepFreedMemory() {
   mallopt(M_MMAP_THRESHOLD, 32 * kMiB);  // The largest value that glibc accepts.
-  mallopt(M_TRIM_THRESHOLD, 128 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, kKeptBytes);
+}
+
+void ReturnSurplusMemory() {
+  if (mallinfo2().fordblks > kKeptBytes / 2) malloc_trim(0);
 }
 
 }  // namespace glm_offload

@@ -17,4 +17,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes);
 // blocks otherwise cost more than the network. For a program's main(), not for libraries.
 void KeepFreedMemory();
 
+// Gives freed blocks back to the system, if there are more than ordinary traffic reuses.
+void ReturnSurplusMemory();
+
 }  // namespace glm_offload

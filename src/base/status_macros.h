@@ -9,9 +9,9 @@
 #define GLM_CONCAT_INNER(a, b) a##b
 #define GLM_CONCAT(a, b) GLM_CONCAT_INNER(a, b)
 
-#define RETURN_IF_ERROR(...)                                                 \
-  do {                                                                       \
-    if (absl::Status status_ = (__VA_ARGS__); !status_.ok()) return status_; \
+#define RETURN_IF_ERROR(...)                                                             \
+  do {                                                                                   \
+    if (absl::Status glm_checked = (__VA_ARGS__); !glm_checked.ok()) return glm_checked; \
   } while (false)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `lhs` may be a declaration.

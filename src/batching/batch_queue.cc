@@ -45,16 +45,38 @@ void BatchQueue::Cancel(const void* key) {
   UnlockAndReport(lock);
 }
 
+BatchQueue::Progress BatchQueue::progress() {
+  const Lock lock(mutex_);
+  return {!flights_.empty(), finished_};
+}
+
+void BatchQueue::Abandon(const absl::Status& reason) {
+  Lock lock(mutex_);
+  Fail(reason, lock);
+  for (Flight& flight : flights_) {
+    for (std::shared_ptr<Job>& job : std::exchange(flight.jobs, {})) {
+      if (--job->slices_on_device > 0) continue;
+      job->outcome.status = refusal_;
+      job->outcome.abandoned = true;
+      abandoned_.push_back(job->request.done);
+      to_report_.push_back(std::move(job));
+    }
+  }
+  UnlockAndReport(lock);
+}
+
 void BatchQueue::StartBatches(Lock& lock) {
   if (starting_) return;
   starting_ = true;
   while (MayStartBatch()) {
-    Flight flight = FormBatch();
-    if (flight.jobs.empty()) continue;
+    Flight formed = FormBatch();
+    if (formed.jobs.empty()) continue;
+    // In the list already, since starting it may be what hangs.
+    Flight& flight = flights_.emplace_back(std::move(formed));
     lock.unlock();
-    flight.status = backend_.Start(flight.batch);
+    absl::Status status = backend_.Start(flight.batch);
     lock.lock();
-    flights_.push_back(std::move(flight));
+    flight.status = std::move(status);
     flight_started_.notify_one();
   }
   starting_ = false;
@@ -64,7 +86,7 @@ bool BatchQueue::MayStartBatch() const {
   if (waiting_.empty()) return false;
   if (flights_.empty()) return true;
   return std::ssize(flights_) < info_.max_batches_in_flight &&
-         waiting_rows_ >= info_.min_rows_to_overlap && flights_.back().status.ok();
+         waiting_rows_ >= info_.min_rows_to_overlap && flights_.back().status == absl::OkStatus();
 }
 
 BatchQueue::Flight BatchQueue::FormBatch() {
@@ -137,26 +159,37 @@ void BatchQueue::RefuseFromNowOn(const absl::Status& status) {
   while (!waiting_.empty()) Withdraw(waiting_.begin(), refusal_);
 }
 
+void BatchQueue::Fail(const absl::Status& error, Lock& lock) {
+  const absl::Status failure =
+      absl::UnavailableError(absl::StrCat("the device failed: ", error.message()));
+  const bool first = !std::exchange(failed_, true);
+  RefuseFromNowOn(failure);
+  if (!first) return;
+  lock.unlock();
+  options_.on_failure(failure);
+  lock.lock();
+}
+
 void BatchQueue::FinishBatches() {
+  absl::Time finished = absl::InfinitePast();
   while (true) {
     Lock lock(mutex_);
-    flight_started_.wait(lock, [&] { return !flights_.empty() || stopping_; });
+    flight_started_.wait(
+        lock, [&] { return flights_.empty() ? stopping_ : flights_.front().status.has_value(); });
     if (flights_.empty()) return;
     Flight& flight = flights_.front();
-    const bool failed_before = failed_;
     lock.unlock();
 
-    const absl::Status status = flight.status.ok() ? backend_.Finish(flight.batch) : flight.status;
-    const absl::Time finished = options_.now();
-    if (status.ok()) options_.on_batch(flight.batch, finished - flight.started);
-    if (!status.ok() && !failed_before) options_.on_failure(status);
+    absl::Status status = flight.status.value_or(absl::OkStatus());
+    if (status.ok()) status = backend_.Finish(flight.batch);
+    const absl::Time own_start = std::max(flight.started, finished);
+    finished = options_.now();
+    if (status.ok())
+      options_.on_batch(flight.batch, {finished - flight.started, finished - own_start});
 
     lock.lock();
-    if (!status.ok()) {
-      failed_ = true;
-      RefuseFromNowOn(
-          absl::UnavailableError(absl::StrCat("the device failed: ", status.message())));
-    }
+    if (!status.ok()) Fail(status, lock);
+    ++finished_;
     const int64_t batch_rows = flight.batch.rows();
     for (size_t i = 0; i < flight.jobs.size(); ++i) {
       Job& job = *flight.jobs[i];

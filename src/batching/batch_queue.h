@@ -27,6 +27,8 @@ class BatchQueue {
     absl::Duration queue_time;
     absl::Duration compute_time;
     int64_t largest_batch_rows = 0;
+    // The device may still touch the rows. The queue keeps `done`, and so what it holds.
+    bool abandoned = false;
   };
 
   struct Request {
@@ -35,17 +37,22 @@ class BatchQueue {
     absl::Time deadline = absl::InfiniteFuture();
     // Names the request for Cancel. Unique among unfinished requests.
     const void* key = nullptr;
-    // Called exactly once, on any thread, when the backend no longer touches the rows.
+    // Called exactly once, on any thread, when the backend no longer touches the rows or they are
+    // abandoned.
     std::function<void(const Outcome&)> done;
+  };
+
+  struct BatchTimes {
+    absl::Duration whole;
+    absl::Duration own;  // After the batch before it had finished.
   };
 
   struct Options {
     int64_t hidden = 0;
     std::function<absl::Time()> now = absl::Now;
     // Called before the batch's requests are done.
-    std::function<void(const Batch&, absl::Duration)> on_batch = [](const Batch&, absl::Duration) {
-    };
-    // Called once, with the backend's first error. From then on every request is UNAVAILABLE.
+    std::function<void(const Batch&, const BatchTimes&)> on_batch = [](const auto&...) {};
+    // Called once, with the first failure. From then on every request is UNAVAILABLE.
     std::function<void(const absl::Status&)> on_failure = [](const absl::Status&) {};
   };
 
@@ -57,6 +64,15 @@ class BatchQueue {
 
   // Drops the rows that have not started. Does nothing if there are none.
   void Cancel(const void* key);
+
+  struct Progress {
+    bool busy = false;
+    int64_t finished = 0;  // Batches.
+  };
+  Progress progress();
+
+  // Fails like an error of the backend, without waiting for the batches on the device.
+  void Abandon(const absl::Status& reason);
 
  private:
   struct Job {
@@ -73,7 +89,7 @@ class BatchQueue {
     Batch batch;
     std::vector<std::shared_ptr<Job>> jobs;  // One for each span.
     absl::Time started;
-    absl::Status status;  // Of starting it.
+    std::optional<absl::Status> status;  // Of starting it, once that has returned.
   };
 
   void StartBatches(Lock& lock);
@@ -82,6 +98,7 @@ class BatchQueue {
   void TakeRows(JobList::iterator position, int64_t rows, Flight& flight);
   void Withdraw(JobList::iterator position, const absl::Status& status);
   void RefuseFromNowOn(const absl::Status& status);
+  void Fail(const absl::Status& error, Lock& lock);
   void FinishBatches();
   void UnlockAndReport(Lock& lock);
 
@@ -96,6 +113,8 @@ class BatchQueue {
   int64_t waiting_rows_ = 0;
   std::deque<Flight> flights_;
   std::vector<std::shared_ptr<Job>> to_report_;
+  std::vector<decltype(Request::done)> abandoned_;
+  int64_t finished_ = 0;
   bool starting_ = false;  // A thread is inside StartBatches.
   bool shortest_go_next_ = false;
   absl::Status refusal_;

@@ -14,7 +14,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> BufferPool::Allocate(int64_t bytes) {
   const int64_t size = RoundUp(std::max<int64_t>(bytes, 1), kGranularity);
   int64_t offset = 0;
   {
-    absl::MutexLock lock(&mutex_);
+    const std::lock_guard lock(mutex_);
     // The lowest address, so that a light load keeps reusing the same warm pages.
     const auto range = std::find_if(free_.begin(), free_.end(),
                                     [&](const auto& free) { return free.second >= size; });
@@ -34,12 +34,12 @@ absl::StatusOr<std::shared_ptr<std::byte>> BufferPool::Allocate(int64_t bytes) {
 }
 
 int64_t BufferPool::used_bytes() const {
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   return used_bytes_;
 }
 
 void BufferPool::Release(int64_t offset, int64_t size) {
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   used_bytes_ -= size;
   auto next = free_.upper_bound(offset);
   if (next != free_.end() && next->first == offset + size) {

@@ -8,9 +8,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 
 namespace glm_offload {
 
@@ -32,9 +32,9 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
 
   const std::shared_ptr<std::byte> memory_;
   const int64_t capacity_bytes_;
-  mutable absl::Mutex mutex_;
-  std::map<int64_t, int64_t> free_ ABSL_GUARDED_BY(mutex_);  // Offset to size; never adjacent.
-  int64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  mutable std::mutex mutex_;         // Guards all below.
+  std::map<int64_t, int64_t> free_;  // Offset to size; never adjacent.
+  int64_t used_bytes_ = 0;
 };
 
 }  // namespace glm_offload

@@ -44,6 +44,10 @@ struct Metrics::Series {
       Family(prometheus::BuildCounter(), "requests_total", "ForwardDense requests answered.");
   prometheus::Family<prometheus::Counter>& tokens =
       Family(prometheus::BuildCounter(), "tokens_total", "Tokens computed.");
+  prometheus::Counter& busy_seconds =
+      Family(prometheus::BuildCounter(), "device_busy_seconds_total",
+             "Time with any batch on the device.")
+          .Add({});
   prometheus::Histogram& batch_tokens = Histogram("batch_tokens", "Tokens in a batch.", kTokens);
   prometheus::Histogram& queue_seconds =
       Histogram("queue_seconds", "Time from a request's admission to its first batch.", kSeconds);
@@ -89,7 +93,8 @@ void Metrics::RecordQueueTime(absl::Duration time) {
   series_->queue_seconds.Observe(absl::ToDoubleSeconds(time));
 }
 
-void Metrics::RecordBatch(int layer, int64_t tokens, absl::Duration time) {
+void Metrics::RecordBatch(int layer, int64_t tokens, absl::Duration time, absl::Duration own_time) {
+  series_->busy_seconds.Increment(absl::ToDoubleSeconds(own_time));
   series_->Tokens(layer).Increment(tokens);
   series_->batch_tokens.Observe(tokens);
   series_->compute_seconds.Observe(absl::ToDoubleSeconds(time));

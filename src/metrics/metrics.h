@@ -29,7 +29,8 @@ class Metrics {
   // `served_layer` is absent unless this server has that layer, so callers cannot add label values.
   void RecordRequest(std::optional<int> served_layer, absl::StatusCode code, absl::Duration time);
   void RecordQueueTime(absl::Duration time);
-  void RecordBatch(int layer, int64_t tokens, absl::Duration time);
+  // `own_time` is the part of `time` after the batch before it had finished.
+  void RecordBatch(int layer, int64_t tokens, absl::Duration time, absl::Duration own_time);
 
   // Values that are read when Prometheus asks.
   struct Levels {

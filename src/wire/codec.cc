@@ -9,6 +9,7 @@
 #include <deque>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 
 namespace glm_offload::wire {
 namespace {
@@ -18,13 +19,6 @@ using google::protobuf::internal::WireFormatLite;
 
 uint32_t BytesTag(int field) {
   return WireFormatLite::MakeTag(field, WireFormatLite::WIRETYPE_LENGTH_DELIMITED);
-}
-
-void AppendFieldHeader(int field, uint64_t size, std::string& out) {
-  uint8_t header[16];
-  uint8_t* end = io::CodedOutputStream::WriteTagToArray(BytesTag(field), header);
-  end = io::CodedOutputStream::WriteVarint64ToArray(size, end);
-  out.append(header, end);
 }
 
 Pieces Subrange(const Pieces& bytes, int64_t start, int64_t size) {
@@ -42,9 +36,9 @@ Pieces Subrange(const Pieces& bytes, int64_t start, int64_t size) {
 // that occurs again is merged, and the last data field wins.
 class Splitter {
  public:
-  explicit Splitter(const Pieces& bytes) : bytes_(bytes) {}
+  Splitter(const Pieces& bytes, absl::Span<const FieldPath> paths) : bytes_(bytes), paths_(paths) {}
 
-  absl::StatusOr<Pieces> Split(int tensor_field, google::protobuf::MessageLite& message) {
+  absl::StatusOr<SplitData> Split(google::protobuf::MessageLite& message) {
     std::deque<io::ArrayInputStream> arrays;
     std::vector<io::ZeroCopyInputStream*> streams;
     streams.reserve(bytes_.spans.size());
@@ -55,19 +49,7 @@ class Splitter {
     static_cast<void>(input.PushLimit(bytes_.size()));
 
     std::string envelope;
-    const bool well_formed = CopyFields(input, tensor_field, envelope, [&](int tensor_size) {
-      const io::CodedInputStream::Limit outer = input.PushLimit(tensor_size);
-      std::string tensor;
-      const bool copied = CopyFields(input, v1::Tensor::kDataFieldNumber, tensor, [&](int size) {
-        data_start_ = input.CurrentPosition();
-        data_size_ = size;
-        return input.Skip(size);
-      });
-      input.PopLimit(outer);
-      AppendFieldHeader(tensor_field, tensor.size(), envelope);
-      envelope += tensor;
-      return copied;
-    });
+    const bool well_formed = CopyFields(input, paths_, /*depth=*/0, envelope);
     if (too_large_) {
       return absl::InvalidArgumentError(absl::StrCat("expected at most ", kMaxEnvelopeBytes,
                                                      " bytes besides the tensor's data, got more"));
@@ -76,20 +58,23 @@ class Splitter {
       return absl::InvalidArgumentError(
           absl::StrCat("the bytes are not a ", message.GetTypeName()));
     }
-    return Subrange(bytes_, data_start_, data_size_);
+    data_.last = Subrange(bytes_, data_start_, data_size_);
+    return data_;
   }
 
  private:
-  // Appends each field up to the input's limit to `out`, but for `special`, which read(size) takes.
-  template <typename Read>
-  bool CopyFields(io::CodedInputStream& input, int special, std::string& out, Read read) {
+  // Appends each field up to the input's limit to `out`, but for the data.
+  bool CopyFields(io::CodedInputStream& input, absl::Span<const FieldPath> paths, size_t depth,
+                  std::string& out) {
     while (input.BytesUntilLimit() > 0) {
       const int start = input.CurrentPosition();
       const uint32_t tag = input.ReadTag();
-      if (tag == BytesTag(special)) {
+      const auto* path = std::find_if(paths.begin(), paths.end(),
+                                      [&](FieldPath at) { return tag == BytesTag(at[depth]); });
+      if (path != paths.end()) {
         int size = 0;
         if (!input.ReadVarintSizeAsInt(&size) || size > input.BytesUntilLimit() ||
-            !Spend(input.CurrentPosition() - start) || !read(size)) {
+            !Spend(input.CurrentPosition() - start) || !Follow(input, *path, depth, size, out)) {
           return false;
         }
         continue;
@@ -103,6 +88,25 @@ class Splitter {
     return true;
   }
 
+  // Reads the field of `size` bytes that is the step `depth` of `path`.
+  bool Follow(io::CodedInputStream& input, const FieldPath& path, size_t depth, int size,
+              std::string& out) {
+    if (depth + 1 == path.size()) {
+      ++data_.fields;
+      data_.path = &path - paths_.data();
+      data_start_ = input.CurrentPosition();
+      data_size_ = size;
+      return input.Skip(size);
+    }
+    const io::CodedInputStream::Limit outer = input.PushLimit(size);
+    std::string inner;
+    const bool copied = CopyFields(input, {&path, 1}, depth + 1, inner);
+    input.PopLimit(outer);
+    AppendFieldHeader(path[depth], inner.size(), out);
+    out += inner;
+    return copied;
+  }
+
   bool Spend(int bytes) {
     envelope_bytes_ += bytes;
     too_large_ = envelope_bytes_ > kMaxEnvelopeBytes;
@@ -110,11 +114,20 @@ class Splitter {
   }
 
   const Pieces& bytes_;
+  const absl::Span<const FieldPath> paths_;
+  SplitData data_;
   int64_t data_start_ = 0;
   int64_t data_size_ = 0;
   int64_t envelope_bytes_ = 0;
   bool too_large_ = false;
 };
+
+template <typename Message>
+absl::StatusOr<Pieces> Decode(const Pieces& bytes, Message& message) {
+  static constexpr int kPath[] = {Message::kTensorFieldNumber, v1::Tensor::kDataFieldNumber};
+  ASSIGN_OR_RETURN(SplitData data, Split(bytes, {kPath}, message));
+  return std::move(data.last);
+}
 
 template <typename Message>
 std::string Encode(Message& message, int64_t data_bytes) {
@@ -138,12 +151,24 @@ void Pieces::CopyTo(std::byte* out) const {
   for (const auto span : spans) out = std::copy(span.begin(), span.end(), out);
 }
 
+absl::StatusOr<SplitData> Split(const Pieces& bytes, absl::Span<const FieldPath> paths,
+                                google::protobuf::MessageLite& message) {
+  return Splitter(bytes, paths).Split(message);
+}
+
+void AppendFieldHeader(int field, uint64_t size, std::string& out) {
+  uint8_t header[16];
+  uint8_t* end = io::CodedOutputStream::WriteTagToArray(BytesTag(field), header);
+  end = io::CodedOutputStream::WriteVarint64ToArray(size, end);
+  out.append(header, end);
+}
+
 absl::StatusOr<Pieces> Parse(const Pieces& bytes, v1::ForwardDenseRequest& message) {
-  return Splitter(bytes).Split(v1::ForwardDenseRequest::kTensorFieldNumber, message);
+  return Decode(bytes, message);
 }
 
 absl::StatusOr<Pieces> Parse(const Pieces& bytes, v1::ForwardDenseResponse& message) {
-  return Splitter(bytes).Split(v1::ForwardDenseResponse::kTensorFieldNumber, message);
+  return Decode(bytes, message);
 }
 
 std::string EncodePrefix(v1::ForwardDenseRequest message, int64_t data_bytes) {

@@ -27,6 +27,22 @@ struct Pieces {
   void CopyTo(std::byte* out) const;
 };
 
+// The numbers of the fields that lead from a message to a field of bytes within it.
+using FieldPath = absl::Span<const int>;
+
+struct SplitData {
+  int fields = 0;  // How often a field at one of the paths occurred.
+  Pieces last;     // The last of them, which is the one that counts in a protobuf.
+  int path = 0;    // The position of its path.
+};
+
+// Fills `message` but for the fields at `paths`, no two of which start with the same number.
+absl::StatusOr<SplitData> Split(const Pieces& bytes, absl::Span<const FieldPath> paths,
+                                google::protobuf::MessageLite& message);
+
+// What goes before the `size` bytes of a field.
+void AppendFieldHeader(int field, uint64_t size, std::string& out);
+
 // Fills `message` but for its tensor's data, and returns the part of `bytes` that is the data.
 absl::StatusOr<Pieces> Parse(const Pieces& bytes, v1::ForwardDenseRequest& message);
 absl::StatusOr<Pieces> Parse(const Pieces& bytes, v1::ForwardDenseResponse& message);

@@ -130,6 +130,9 @@ cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
 }
 cudaError_t cudaFree(void* address) { return Free(address); }
 cudaError_t cudaFreeHost(void* address) { return Free(address); }
+cudaError_t cudaHostRegister(void*, size_t, unsigned) { return cudaErrorNotSupported; }
+cudaError_t cudaHostUnregister(void*) { return cudaErrorNotSupported; }
+cudaError_t cudaHostGetDevicePointer(void**, void*, unsigned) { return cudaErrorNotSupported; }
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
   *handle = {};
   std::memcpy(handle->reserved, &address, sizeof(address));

@@ -57,7 +57,7 @@ TEST_F(TokenFile, ReadsTheSameHoweverItWasSaved) {
 TEST_F(TokenFile, RefusesWhatCannotBeOneHeaderValue) {
   for (const std::string& text : {std::string("\n"), std::string("a\nb"), std::string(5000, 'a')}) {
     EXPECT_THAT(ReadTokenFile(Write("token", text)),
-                FailsWith(absl::StatusCode::kInvalidArgument, "to hold one token"));
+                FailsWith(absl::StatusCode::kInvalidArgument, "to hold"));
   }
   EXPECT_THAT(ReadTokenFile(root_ / "absent"), FailsWith(absl::StatusCode::kNotFound, "absent"));
 }

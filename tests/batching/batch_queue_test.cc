@@ -1,5 +1,6 @@
 #include "batching/batch_queue.h"
 
+#include <algorithm>
 #include <future>
 #include <random>
 
@@ -181,6 +182,80 @@ TEST_F(Queue, FailsEverythingOnceTheDeviceHas) {
     EXPECT_THAT(Await(name).status, FailsWith(StatusCode::kUnavailable, "on fire"));
   }
   EXPECT_EQ(failures_, 1);
+}
+
+TEST_F(Queue, AnswersWhatAHungDeviceHolds) {
+  Open(/*in_flight=*/2);
+  for (const int rows : {15, 30, 1}) Submit(0, rows);
+
+  queue_->Abandon(absl::InternalError("hung"));
+  for (const char name : {'a', 'b', 'c'}) {
+    ASSERT_TRUE(IsDone(name));
+    EXPECT_THAT(Await(name).status, FailsWith(StatusCode::kUnavailable, "hung"));
+    EXPECT_EQ(Await(name).abandoned, name == 'a');
+  }
+  // A device that wakes up answers nobody twice.
+  backend_->AllowAll();
+  queue_.reset();
+  EXPECT_EQ(failures_, 1);
+}
+
+// The model knows nothing of order: a request ends when it has no rows waiting or on the device.
+TEST_F(Queue, EndsEachRequestWhenAndAsATrivialModelDoes) {
+  struct Modelled {
+    int64_t waiting;
+    int deadline;
+    bool on_device = false;
+    StatusCode code = StatusCode::kOk;
+  };
+  std::vector<Modelled> model;
+  const auto drop = [](Modelled& request, StatusCode code) {
+    if (std::exchange(request.waiting, 0) > 0) request.code = code;
+  };
+  size_t batches = 0;
+  const auto start_batch_if_idle = [&] {
+    if (std::ranges::any_of(model, &Modelled::on_device)) return;
+    for (Modelled& request : model) {
+      if (request.deadline <= seconds_) drop(request, StatusCode::kDeadlineExceeded);
+    }
+    if (std::ranges::none_of(model, &Modelled::waiting)) return;
+    const Batch batch = backend_->AwaitStarted(++batches).back();
+    for (const RowSpan& span : batch.spans) {
+      Modelled& request = model[(span.input - memory_.data()) / kStretch];
+      ASSERT_LE(span.rows, request.waiting);
+      request.waiting -= span.rows;
+      request.on_device = true;
+    }
+  };
+
+  Open();
+  std::mt19937 random(11);
+  for (int step = 0; step < 600; ++step) {
+    const int action = model.empty() ? 0 : random() % 8;
+    if (action < 3) {
+      model.push_back({int64_t(random() % 25), seconds_ + int(random() % 6)});
+      Submit(random() % 3, model.back().waiting, At(model.back().deadline));
+    } else if (action == 3) {
+      const int chosen = model.size() - 1 - random() % std::min<size_t>(model.size(), 4);
+      drop(model[chosen], StatusCode::kCancelled);
+      Cancel('a' + chosen);
+    } else if (action == 4) {
+      ++seconds_;
+    } else if (std::ranges::any_of(model, &Modelled::on_device)) {
+      for (Modelled& request : model) request.on_device = false;
+      backend_->Allow(1);
+      while (queue_->progress().finished < int64_t(batches)) std::this_thread::yield();
+    }
+    start_batch_if_idle();
+    for (size_t i = 0; i < model.size(); ++i) {
+      if (model[i].waiting > 0 || model[i].on_device) {
+        ASSERT_FALSE(IsDone('a' + i)) << "step " << step;
+      } else {
+        ASSERT_EQ(Await('a' + i).status.code(), model[i].code) << "step " << step;
+      }
+    }
+    ASSERT_EQ(backend_->AwaitStarted(0).size(), batches) << "step " << step;
+  }
 }
 
 TEST_F(Queue, ComputesEachRowOnceAndInItsOwnLayerUnderRandomUse) {

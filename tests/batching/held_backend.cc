@@ -6,31 +6,36 @@
 namespace glm_offload {
 
 void HeldBackend::Allow(int64_t batches) {
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   allowed_ = batches;
+  changed_.notify_all();
 }
 
 void HeldBackend::FailWith(const absl::Status& error) {
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   error_ = error;
+  changed_.notify_all();
 }
 
 std::vector<Batch> HeldBackend::AwaitStarted(size_t count) const {
   const auto enough = [&] { return started_.size() >= count; };
-  absl::MutexLock lock(&mutex_, absl::Condition(&enough));
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, enough);
   return started_;
 }
 
 absl::Status HeldBackend::Start(const Batch& batch) {
-  absl::MutexLock lock(&mutex_);
+  const std::lock_guard lock(mutex_);
   started_.push_back(batch);
+  changed_.notify_all();
   return error_;
 }
 
 absl::Status HeldBackend::Finish(Batch& batch) {
   {
     const auto may_go = [&] { return allowed_ > 0 || !error_.ok(); };
-    absl::MutexLock lock(&mutex_, absl::Condition(&may_go));
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, may_go);
     RETURN_IF_ERROR(error_);
     --allowed_;
   }

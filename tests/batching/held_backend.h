@@ -1,10 +1,10 @@
 // A backend whose batches finish only when a test lets them.
 #pragma once
 
-#include <functional>
+#include <condition_variable>
+#include <mutex>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
 #include "backend/backend.h"
 
 namespace glm_offload {
@@ -33,7 +33,8 @@ class HeldBackend final : public Backend {
  private:
   const BackendInfo info_;
   const std::unique_ptr<Backend> inner_;
-  mutable absl::Mutex mutex_;
+  mutable std::mutex mutex_;  // Guards all below.
+  mutable std::condition_variable changed_;
   std::vector<Batch> started_;
   int64_t allowed_ = 0;
   absl::Status error_;

@@ -5,11 +5,13 @@ import re
 import signal
 import subprocess
 import threading
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import grpc
 import numpy as np
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -48,6 +50,23 @@ def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return (actual.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)
 
 
+def failure(call: Callable[..., object], *arguments: object, **options: object) -> tuple[Any, str]:
+    """The code and the message of a call that must fail."""
+    try:
+        call(*arguments, **options)
+    except grpc.RpcError as error:
+        return error.code(), error.details()
+    raise AssertionError("the call succeeded")
+
+
+def await_true(condition: Callable[[], object]) -> None:
+    """For a state of another process that nothing announces."""
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never became true"
+        time.sleep(0.005)
+
+
 def run_cli(
     *arguments: object, env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
@@ -77,7 +96,12 @@ class Server:
     """`with Server(model, "--layers=0") as server: server.forward(0, x)`. Later flags win."""
 
     def __init__(
-        self, model: object, *flags: str, env: Mapping[str, str] | None = None, wait: bool = True
+        self,
+        model: object,
+        *flags: str,
+        env: Mapping[str, str] | None = None,
+        wait: bool = True,
+        files: Sequence[int] = (),
     ) -> None:
         defaults = ["--listen=127.0.0.1:0", "--http_listen=127.0.0.1:0", f"--device={DEVICE}"]
         self.process = subprocess.Popen(
@@ -85,6 +109,7 @@ class Server:
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
+            pass_fds=files,
             env={**os.environ, **(env or {})},
         )
         self.log = ""
@@ -92,7 +117,7 @@ class Server:
         self._log_changed = threading.Condition()
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
-        self.target, self.http = self.await_log(r"gRPC on (\S+) and HTTP on (\S+)").groups()
+        self.target, self.http = self.await_log(r'gRPC on (\S+) and HTTP on ([^\s"]+)').groups()
         self.stub = Stub(self.target)
         self.forward = self.stub.forward
         if wait:

@@ -1,6 +1,7 @@
 """The messages and the stub that grpc_tools would generate, built from the build's descriptors."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -23,9 +24,14 @@ pb = _load_messages()
 
 
 class PlainStub:
-    def __init__(self, target: str) -> None:
-        self.channel = grpc.insecure_channel(
-            target, [*NO_SIZE_LIMIT, ("grpc.use_local_subchannel_pool", 1)]
+    def __init__(
+        self, target: str, options: Sequence[tuple[str, int]] = (), credentials: Any = None
+    ) -> None:
+        options = [*NO_SIZE_LIMIT, ("grpc.use_local_subchannel_pool", 1), *options]
+        self.channel = (
+            grpc.secure_channel(target, credentials, options)
+            if credentials
+            else grpc.insecure_channel(target, options)
         )
 
         def method(kind: str, name: str, reply: Any) -> Any:
@@ -39,3 +45,6 @@ class PlainStub:
             "stream_stream", "ForwardDenseStream", pb.ForwardDenseResponse
         )
         self.OpenDeviceRegion = method("unary_stream", "OpenDeviceRegion", pb.DeviceRegion)
+        self.GetSharedMemoryTicket = method(
+            "unary_unary", "GetSharedMemoryTicket", pb.SharedMemoryTicket
+        )

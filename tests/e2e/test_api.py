@@ -1,19 +1,12 @@
 """The wire contract, from a plain generated-style client."""
 
-import grpc
 import pytest
 import torch
 from grpc import StatusCode
-from harness import BLOCK, DTYPES, Server, from_message, request, row_errors
+from harness import BLOCK, DTYPES, Server, failure, from_message, request, row_errors
 from stubs import SERVICE, pb
 
 X = torch.randn(2, 96, generator=torch.Generator().manual_seed(0))
-
-
-def failure(call, *arguments, **options):
-    with pytest.raises(grpc.RpcError) as caught:
-        call(*arguments, **options)
-    return caught.value.code(), caught.value.details()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

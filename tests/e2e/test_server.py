@@ -21,6 +21,10 @@ X = torch.ones(1, 96)
         ("--listen=0.0.0.0:0", "add --auth_token_file"),
         ("--http_listen=9464", "not HOST:PORT"),
         ("--auth_token_file=/absent", "cannot read the token file /absent"),
+        ("--max_transport_mib=300", "--max_transport_mib to be from 512"),
+        ("--shutdown_delay=-1s", "--shutdown_delay to be from 0 to inf, got -1s"),
+        ("--log_format=xml", "text or json, got xml"),
+        ("--flagfile=/absent", "cannot read the flag file /absent"),
         ("stray", "expected only flags, got stray"),
     ],
 )

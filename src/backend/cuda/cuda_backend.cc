@@ -42,6 +42,8 @@ class CudaBackend final : public Backend {
   absl::Status Start(const Batch& batch) override;
   absl::Status Finish(Batch& batch) override;
   absl::StatusOr<std::shared_ptr<std::byte>> AllocateHostMemory(int64_t bytes) override;
+  absl::StatusOr<std::shared_ptr<std::byte>> AdoptHostMemory(
+      const std::shared_ptr<std::byte>& memory, int64_t bytes) override;
   absl::StatusOr<SharedDeviceMemory> AllocateSharedDeviceMemory(int64_t bytes) override;
   absl::StatusOr<DeviceMemory> QueryMemory() const override;
 
@@ -215,6 +217,22 @@ absl::StatusOr<std::shared_ptr<std::byte>> CudaBackend::AllocateHostMemory(int64
   RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
   ASSIGN_OR_RETURN(PinnedArray<std::byte> memory, AllocatePinned<std::byte>(bytes));
   return std::shared_ptr<std::byte>(std::move(memory));
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> CudaBackend::AdoptHostMemory(
+    const std::shared_ptr<std::byte>& memory, int64_t bytes) {
+  RETURN_IF_CUDA_ERROR(cudaSetDevice(ordinal_));
+  RETURN_IF_CUDA_ERROR(cudaHostRegister(memory.get(), bytes, cudaHostRegisterMapped));
+  std::shared_ptr<std::byte> pinned(memory.get(), [ordinal = ordinal_, memory](std::byte* address) {
+    cudaSetDevice(ordinal);
+    cudaHostUnregister(address);
+  });
+  void* seen_by_kernels = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaHostGetDevicePointer(&seen_by_kernels, memory.get(), 0));
+  if (seen_by_kernels != memory.get()) {
+    return absl::UnimplementedError("this GPU maps host memory at other addresses");
+  }
+  return pinned;
 }
 
 absl::StatusOr<SharedDeviceMemory> CudaBackend::AllocateSharedDeviceMemory(int64_t bytes) {

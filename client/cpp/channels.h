@@ -1,0 +1,56 @@
+// The connections to one target, with gRPC's own balancing, health checking and retries.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "client/cpp/client.h"
+#include "client/cpp/patience.h"
+
+namespace grpc {
+class Channel;
+class ChannelCredentials;
+}  // namespace grpc
+
+namespace glm_offload {
+
+// Thread-safe.
+class Channels {
+ public:
+  using Channel = std::shared_ptr<grpc::Channel>;
+
+  Channels(std::string target, const ClientOptions& options,
+           std::shared_ptr<grpc::ChannelCredentials> credentials);
+
+  const std::string& token() const { return options_.token; }
+  int size() const { return static_cast<int>(balanced_.size()); }
+
+  // Returns call(the channel numbered `index`). With no healthy replica it calls any that it can
+  // reach: one that is about to shut down still serves, and one that cannot serve says why.
+  absl::Status Use(int index, absl::FunctionRef<absl::Status(const Channel&)> call);
+
+  // A call with small messages.
+  absl::Status Ask(int index, const char* method, const google::protobuf::MessageLite& request,
+                   google::protobuf::MessageLite& reply, Patience& patience);
+
+  // All its calls go to one server, for as long as that lasts.
+  Channel Unbalanced();
+
+ private:
+  Channel NewChannel(bool balanced) const;
+
+  const std::string target_;
+  const ClientOptions& options_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  std::mutex mutex_;               // Guards all below.
+  std::vector<Channel> balanced_;  // Null until used.
+  Channel unbalanced_;
+};
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(
+    const ClientOptions& options);
+
+}  // namespace glm_offload

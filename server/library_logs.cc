@@ -1,0 +1,48 @@
+#include "server/library_logs.h"
+
+#include <google/protobuf/stubs/common.h>
+#include <grpc/support/log.h>
+
+#include "absl/time/clock.h"
+#include "base/logging.h"
+
+// Both libraries have moved from logs of their own to Abseil's.
+#if __has_include("absl/log/initialize.h")
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink_registry.h"
+#define GLM_ABSEIL_HAS_LOG
+#endif
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+#include <google/protobuf/stubs/logging.h>
+#endif
+
+namespace glm_offload {
+namespace {
+
+void Write(absl::string_view text) {
+  static LimitedLog& log = *new LimitedLog;
+  log.Write(spdlog::level::warn, "library message", {{"text", std::string(text)}}, absl::Now());
+}
+
+}  // namespace
+
+void CaptureLibraryLogs() {
+#ifdef GLM_ABSEIL_HAS_LOG
+  struct Sink final : absl::LogSink {
+    void Send(const absl::LogEntry& entry) override { Write(entry.text_message()); }
+  };
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::AddLogSink(new Sink);
+#endif
+#if GLM_GRPC_MINOR_VERSION < 65
+  gpr_set_log_function([](gpr_log_func_args* entry) { Write(entry->message); });
+#endif
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+  google::protobuf::SetLogHandler(
+      [](google::protobuf::LogLevel, const char*, int, const std::string& text) { Write(text); });
+#endif
+}
+
+}  // namespace glm_offload

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace glm_offload {
+
+// Replaces each --flagfile with the flags in that file: one a line, as `--name=value` or `--name
+// value`, with comments from a leading #. Abseil's own reader would keep quotes, carriage returns
+// and trailing spaces as part of a value.
+absl::StatusOr<std::vector<std::string>> ExpandFlagFiles(const std::vector<std::string>& arguments);
+
+}  // namespace glm_offload

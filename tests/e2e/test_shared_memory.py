@@ -1,0 +1,120 @@
+"""The shared-memory protocol, spoken by hand."""
+
+import fcntl
+import mmap
+import os
+import socket
+
+import grpc
+import pytest
+import torch
+from harness import TIMEOUT, Server, await_true, failure, request
+from scripted_device import ScriptedServer
+from stubs import pb
+
+MIB = 1 << 20
+X = torch.randn(4, 96)
+INVALID_ARGUMENT, RESOURCE_EXHAUSTED = 3, 8
+
+
+def ticket_of(server, **options):
+    return server.stub.GetSharedMemoryTicket(pb.GetSharedMemoryTicketRequest(), **options)
+
+
+def connect(ticket):
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(TIMEOUT)
+    connection.connect(f"\0glm-offload-{ticket.socket_name}")
+    return connection
+
+
+class Lane:
+    def __init__(self, ticket, size=MIB):
+        self.socket = connect(ticket)
+        hello = pb.SharedMemoryHello(caller_secret=ticket.caller_secret, size_bytes=size)
+        self.socket.send(hello.SerializeToString())
+        packet, files, *_ = socket.recv_fds(self.socket, 8192, 1)
+        self.greeting = pb.SharedMemoryReply.FromString(packet)
+        if files:
+            (self.file,) = files
+            self.memory = mmap.mmap(self.file, size)
+
+    def send(self, x, shape=None):
+        message = request(0, x)
+        self.memory[: len(message.tensor.data)] = message.tensor.data
+        message.tensor.data = b""
+        message.tensor.shape[:] = shape or x.shape
+        self.socket.send(message.SerializeToString())
+
+    def receive(self):
+        return pb.SharedMemoryReply.FromString(self.socket.recv(8192))
+
+
+def test_computes_in_place_and_nowhere_else(small_server):
+    ticket = ticket_of(small_server)
+    lane, other = Lane(ticket), Lane(ticket)
+    assert lane.greeting.server_secret == ticket.server_secret
+    lane.send(X)
+    assert lane.receive().response.tensor.shape == [4, 96]
+    assert lane.memory[:] == small_server.forward(0, X).numpy().tobytes().ljust(MIB, b"\0")
+    assert other.memory[:] == bytes(MIB)
+
+    for rows, code in [(MIB // 384, 0), (MIB // 384 + 1, 3), (-1, 3), (1 << 50, 8), (1 << 62, 3)]:
+        lane.send(X, shape=(rows, 96))
+        assert lane.receive().code == code
+
+
+def test_needs_the_credentials_and_then_the_secret(small_model):
+    with Server(small_model, env={"GLM_OFFLOAD_TOKEN": "s3cret"}) as server:
+        assert failure(ticket_of, server)[0] == grpc.StatusCode.UNAUTHENTICATED
+        ticket = ticket_of(server, metadata=[("authorization", "Bearer s3cret")])
+        wrong = pb.SharedMemoryHello(caller_secret=bytes(16), size_bytes=MIB)
+        for packet in (wrong, pb.SharedMemoryHello(size_bytes=MIB), request(0, X)):
+            with connect(ticket) as connection:
+                connection.send(packet.SerializeToString())
+                assert connection.recv(8192) == b""
+        # Silent connections are dropped, and keep nobody out.
+        silent = [connect(ticket) for _ in range(300)]
+        assert Lane(ticket).greeting.code == 0
+        assert silent[0].recv(1) == b""
+
+
+def test_lends_no_more_than_its_limit(small_model):
+    with Server(small_model, "--max_shared_mib=2") as server:
+        ticket = ticket_of(server)
+        for size in (0, -MIB, 5):
+            assert Lane(ticket, size).greeting.code == INVALID_ARGUMENT
+        lane = Lane(ticket, 2 * MIB)
+        assert Lane(ticket).greeting.code == RESOURCE_EXHAUSTED
+        # Our client then keeps to the wire.
+        assert '"shared_memory": 0.00' in server.cli("bench", "--json", "--duration=200ms").stdout
+        lane.socket.close()
+        await_true(lambda: Lane(ticket).greeting.code == 0)
+    with Server(small_model, "--max_shared_mib=0") as server:
+        assert failure(ticket_of, server)[0] == grpc.StatusCode.PERMISSION_DENIED
+
+
+def test_outlives_memory_that_shrinks_or_vanishes_mid_call(small_model):
+    with ScriptedServer(small_model) as server:
+        running, waiting = Lane(ticket_of(server)), Lane(ticket_of(server))
+        server.hold()
+        running.send(X)
+        server.await_batches(1)
+        waiting.send(X)
+        await_true(lambda: server.metric("queue_bytes") == 2 * 2048)
+
+        with pytest.raises(PermissionError):
+            os.ftruncate(running.file, 0)
+        with pytest.raises(PermissionError):
+            fcntl.fcntl(running.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+        running.memory.madvise(mmap.MADV_REMOVE)
+        running.memory.close()
+        os.close(running.file)
+        running.socket.close()
+        # A second request before the first is answered ends the connection, and both.
+        waiting.send(X)
+        assert waiting.socket.recv(8192) == b""
+        await_true(lambda: server.metric("requests_total", code="CANCELLED") == 1)
+        server.release()
+        await_true(lambda: server.metric("queue_bytes") == 0)
+        assert server.forward(0, X).isfinite().all()
