@@ -55,8 +55,9 @@ class Runner {
       RETURN_IF_ERROR(FinishDownTo(0));
       return (absl::Now() - start) / calls;
     };
-    ASSIGN_OR_RETURN(const absl::Duration estimate, round(kLayers));
-    std::vector<absl::Duration> times(absl::GetFlag(FLAGS_rounds));
+    const int rounds = absl::GetFlag(FLAGS_rounds);
+    ASSIGN_OR_RETURN(const absl::Duration estimate, round(std::min(kLayers, rounds)));
+    std::vector<absl::Duration> times(rounds);
     for (absl::Duration& time : times) {
       absl::SleepFor(kPause);
       ASSIGN_OR_RETURN(time, round(std::max<int64_t>(kLayers, kRoundTime / estimate)));

@@ -65,7 +65,7 @@ def measure(options: Options) -> Results:
             "model": model,
             "idle_cores": idle_cores(server.process.pid),
             "device": server.info().device_name,
-            "triton": triton.version,
+            "triton": triton.name,
             **contest.results(),
         }
 
@@ -74,7 +74,7 @@ def report(results: Results) -> None:
     standings = Standings(results)
     print(
         f"\nOne {results['model']} layer on {results['device']}, over loopback."
-        f" Triton {results['triton']} runs PyTorch in its Python backend, with dynamic batching."
+        f" {results['triton']} runs PyTorch in its Python backend, with dynamic batching."
     )
     standings.print_calls([(OURS, GRPCIO), (OURS, TRITON), (OURS_SHARED, TRITON_SHARED)])
     standings.print_notes()

@@ -27,8 +27,9 @@ def microseconds(
         wait()
         return (time.perf_counter() - start) / calls
 
-    round_of(1)
-    calls = max(LAYERS, int(ROUND_SECONDS / round_of(LAYERS)))
+    # These warm up too, for no longer than the rounds will take.
+    estimate = min(round_of(min(LAYERS, rounds)) for _ in range(min(2, rounds)))
+    calls = max(LAYERS, int(ROUND_SECONDS / estimate))
     times = []
     for _ in range(rounds):
         time.sleep(PAUSE_SECONDS)

@@ -52,7 +52,7 @@ class Triton:
         self.folder = Path(stack.enter_context(TemporaryDirectory()))
         self.tunings = TUNINGS[device if model else "copy"]
         self.backend = "python" if model else "copying"
-        self.version = ""
+        self.name = "Triton"  # With its version, once it has started.
         self._failure: Failed | None = None
 
     def find(self, pattern: str) -> Path:
@@ -141,7 +141,7 @@ class Triton:
         log = []
         for line in server.stdout:
             if "server_version" in line:
-                self.version = line.split("|")[2].strip()
+                self.name = f"Triton {line.split('|')[2].strip()}"
             if "Started GRPCInferenceService" in line:
                 return f"127.0.0.1:{port}"
             if "UNAVAILABLE" in line or "error" in line.lower():

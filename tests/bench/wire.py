@@ -81,14 +81,14 @@ def measure(options: Options) -> Results:
         contest.enter(starters(stack, triton, model), options.only)
         for case in cases:
             contest.run(case, 1 if cases == defaults and case in OTHER_CASES else options.turns)
-    return {"model": model, "triton": triton.version, **contest.results()}
+    return {"model": model, "triton": triton.name, **contest.results()}
 
 
 def report(results: Results) -> None:
     standings = Standings(results)
     print(
         f"\nLoopback round trips of {results['model']} activations, to servers that only copy them."
-        f" Triton {results['triton']} has dynamic batching and a native C++ backend. With shared"
+        f" {results['triton']} has dynamic batching and a native C++ backend. With shared"
         ' memory a caller copies in and out; "in place", its tensors already live there.'
     )
     standings.print_calls([(OURS, PLAIN), (OURS, TRITON), (OURS_SHARED, TRITON_SHARED)])
