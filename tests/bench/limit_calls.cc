@@ -2,11 +2,11 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <thread>
 
+#include "base/file_descriptor.h"
 #include "base/host_memory.h"
 #include "tests/bench/plain_calls.h"
 
@@ -17,21 +17,19 @@ class Socket {
  public:
   explicit Socket(int fd = socket(AF_INET, SOCK_STREAM, 0)) : fd_(fd) {
     const int on = 1;
-    setsockopt(fd_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   }
-  Socket(const Socket&) = delete;
-  ~Socket() { close(fd_); }
 
-  int fd() const { return fd_; }
+  int fd() const { return fd_.get(); }
   bool Send(std::string_view data) const {
-    return send(fd_, data.data(), data.size(), MSG_NOSIGNAL) == std::ssize(data);
+    return send(fd(), data.data(), data.size(), MSG_NOSIGNAL) == std::ssize(data);
   }
   bool Receive(std::string& data) const {
-    return recv(fd_, data.data(), data.size(), MSG_WAITALL) == std::ssize(data);
+    return recv(fd(), data.data(), data.size(), MSG_WAITALL) == std::ssize(data);
   }
 
  private:
-  int fd_;
+  FileDescriptor fd_;
 };
 
 absl::Status SocketError() {

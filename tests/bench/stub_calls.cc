@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "base/file_descriptor.h"
 #include "base/status_macros.h"
 #include "glm_offload/v1/dense_layer.grpc.pb.h"
 #include "tests/bench/plain_calls.h"
@@ -53,15 +54,13 @@ class TritonCaller {
     region_.set_name(absl::StrCat("glm-offload-bench-", getpid(), "-", regions++));
     region_.set_key("/" + region_.name());
     region_.set_bytes(2 * input_.size());
-    const int fd = shm_open(region_.key().c_str(), O_CREAT | O_EXCL | O_RDWR, 0600);
-    const absl::Cleanup forget = [&] {
-      close(fd);
-      shm_unlink(region_.key().c_str());
-    };
-    if (posix_fallocate(fd, 0, region_.bytes()) != 0) {
+    const FileDescriptor file(shm_open(region_.key().c_str(), O_CREAT | O_EXCL | O_RDWR, 0600));
+    const absl::Cleanup forget = [&] { shm_unlink(region_.key().c_str()); };
+    if (posix_fallocate(file.get(), 0, region_.bytes()) != 0) {
       return absl::ResourceExhaustedError("/dev/shm has no room");
     }
-    void* memory = mmap(nullptr, region_.bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void* memory =
+        mmap(nullptr, region_.bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
     if (memory == MAP_FAILED) return absl::ResourceExhaustedError("cannot map shared memory");
     shared_ = static_cast<char*>(memory);
     input_.copy(shared_, input_.size());

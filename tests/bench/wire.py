@@ -8,8 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from callers import Callers
+from certificates import Authority
 from our_server import start_server
-from programs import TOOLS, Failed, output_of, talk_to
+from programs import TOOLS, Failed, talk_to
 from tables import Standings, print_target, quotient
 from timing import SHAPES
 from triton_peer import Triton
@@ -39,13 +40,10 @@ def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable
         return str(server.target)
 
     def over_tls() -> Forms:
-        cert, key = folder / "cert.pem", folder / "key.pem"
-        output_of(
-            *["openssl", "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=bench"],
-            *["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert],
-        )
+        authority = Authority(folder, "authority")
+        cert, key = authority.issue("server")
         target = ours(f"--tls_cert_file={cert}", f"--tls_key_file={key}")
-        return {"": call.cli(target, "--tls", f"--tls_ca_file={cert}")}
+        return {"": call.cli(target, "--tls", f"--tls_ca_file={authority.file}")}
 
     def plain_server() -> str:
         return stack.enter_context(talk_to(TOOLS / "plain_server")).hear()
