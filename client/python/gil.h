@@ -15,6 +15,7 @@ class GilReleased {
 
   // Runs Python's signal handlers. True if one raised; its exception is then set.
   bool SignalRaised() {
+    if (gettid() != getpid()) return false;  // Only the main thread has handlers.
     Acquire();
     const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
     thread_ = PyEval_SaveThread();

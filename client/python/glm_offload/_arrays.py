@@ -1,7 +1,7 @@
 """Stages numpy arrays."""
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from glm_offload._native import OutputBuffer
 from glm_offload._staging import DTYPES, LARGE_OUTPUT_BYTES, Staged, unsupported_dtype, wrong_out
 
-Array = NDArray[Any]
+Array: TypeAlias = NDArray[Any]
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def _check_out(x: Array, out: object) -> None:
         raise ValueError("`out` is read-only")
 
 
-def stage(x: Array, out: Array | None) -> Staged[Array]:
+def stage(x: Array, out: Array | None, write_directly: bool) -> Staged[Array]:
     dtype = _wire_dtype(x.dtype)
     if out is not None:
         _check_out(x, out)
@@ -44,7 +44,7 @@ def stage(x: Array, out: Array | None) -> Staged[Array]:
     copy_back = None
     if out is None:
         out = output = _empty_like(x)
-    elif out.flags.c_contiguous and out.dtype.isnative:
+    elif write_directly and out.flags.c_contiguous and out.dtype.isnative:
         output = out
     else:
         output = _empty_like(x)

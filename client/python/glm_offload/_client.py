@@ -1,48 +1,196 @@
 """The client."""
 
+import functools
 import os
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 
-from glm_offload import _arrays, _native
+from glm_offload import _arrays, _futures, _native
+from glm_offload._caller import Caller
+from glm_offload._errors import InvalidArgumentError
+from glm_offload._futures import Future
+from glm_offload._options import Options, Route, Tls, integer, seconds, text
+from glm_offload._reports import ModelInfo, Scope
+from glm_offload._staging import Staged
 
-_SCOPES = {"mlp": 1, "block": 2}
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T", bound="Tensor | _arrays.Array")
+
+# The protocol's numbers.
+_SCOPES: dict[Scope, int] = {"mlp": 1, "block": 2}
 
 
-class Client:
-    """Calls the dense layers of one model. Any number of threads may share a client."""
+def _is_torch(tensor: object) -> bool:
+    if isinstance(tensor, np.ndarray):
+        return False
+    if hasattr(tensor, "__torch_function__"):
+        return True
+    raise TypeError(f"expected a torch tensor or a numpy array, got {type(tensor).__name__}")
+
+
+def _stage(tensor: Any, out: Any, write_directly: bool) -> Staged[Any]:
+    if not _is_torch(tensor):
+        return _arrays.stage(tensor, out, write_directly)
+    import glm_offload._tensors as tensors  # torch is optional.
+
+    return tensors.stage(tensor, out, write_directly)
+
+
+def _request(
+    staged: Staged[Any], layer_idx: int, scope: Scope, timeout: float | None, request_id: str
+) -> _native.Request:
+    if scope not in _SCOPES:
+        raise InvalidArgumentError(f"expected scope to be 'mlp' or 'block', got {scope!r}")
+    if 0 < abs(staged.input_address - staged.output_address) < staged.size_bytes:
+        raise InvalidArgumentError("expected `out` to be the input or apart from it; they overlap")
+    return _native.Request(
+        integer("layer_idx", layer_idx),
+        _SCOPES[scope],
+        None if timeout is None else seconds(timeout),
+        text("request_id", request_id),
+        staged.shape,
+        staged.dtype,
+        staged.input_address,
+        staged.output_address,
+        staged.size_bytes,
+    )
+
+
+class Client(Caller):
+    """Calls the dense layers of one model. It connects on first use, and threads may share it.
+
+    Args:
+        target: Any gRPC target, such as `HOST:PORT`, `dns:///NAME:PORT`,
+            `ipv4:IP:PORT,IP:PORT` or `unix:PATH`. Calls are spread over its addresses.
+        token: The bearer token. By default the variable `GLM_OFFLOAD_TOKEN`.
+        tls: `True` to trust the system's authorities, or a `Tls`.
+        routes: Layers that go elsewhere than `target`.
+        timeout: Seconds for each call.
+        weights_fingerprint: Only a server with these weights answers. By default, the weights of
+            the first server that answers.
+        connections: The most that one large tensor is spread over.
+        shared_memory: Whether tensors may skip the socket to a single server on this host.
+    """
 
     def __init__(
         self,
         target: str,
         *,
         token: str | None = None,
+        tls: Tls | bool | None = None,
+        routes: Iterable[Route] = (),
         timeout: float = 120.0,
         weights_fingerprint: str = "",
         connections: int = 8,
+        shared_memory: bool = True,
     ) -> None:
         if token is None:
             token = os.environ.get("GLM_OFFLOAD_TOKEN", "")
-        self._native = _native.Client(target, token, timeout, weights_fingerprint, connections)
+        if isinstance(tls, bool):
+            tls = Tls() if tls else None
+        if not isinstance(tls, Tls | None):
+            raise TypeError(f"expected tls to be a Tls or a bool, got {type(tls).__name__}")
+        routes = tuple(routes)
+        if not all(isinstance(route, Route) for route in routes):
+            raise TypeError("expected routes to be a list of Route")
+        self._options = Options(
+            target=text("target", target),
+            # Text read from a file brings a newline, and from some editors a byte-order mark.
+            token=text("token", token).removeprefix("\ufeff").strip(),
+            tls=tls,
+            routes=routes,
+            timeout=seconds(timeout),
+            weights_fingerprint=text("weights_fingerprint", weights_fingerprint),
+            connections=integer("connections", connections, minimum=1),
+            shared_memory=bool(shared_memory),
+        )
+        self._session = _native.Session(self._options)
+        super().__init__(target)
+
+    def model_info(self, layer_idx: int | None = None) -> ModelInfo:
+        """Describes the servers that get this layer, or else those of `target`."""
+        layer = None if layer_idx is None else integer("layer_idx", layer_idx)
+        fields = self._session.model_info(layer)
+        fields["scopes"] = tuple(name for name in _SCOPES if _SCOPES[name] in fields["scopes"])
+        return ModelInfo(**fields)
 
     def forward_dense(
-        self, layer_idx: int, tensor: Any, *, scope: str = "mlp", out: Any = None
-    ) -> Any:
-        """Runs a torch tensor or numpy array through one layer, and returns one like it."""
-        if isinstance(tensor, np.ndarray):
-            staged = _arrays.stage(tensor, out)
-        else:
-            import glm_offload._tensors as tensors
+        self,
+        layer_idx: int,
+        tensor: T,
+        *,
+        scope: Scope = "mlp",
+        out: T | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> T:
+        """Runs a tensor through one layer. Other threads run meanwhile, and Ctrl-C ends the call.
 
-            staged = tensors.stage(tensor, out)
-        self._native.forward(
-            layer_idx,
-            _SCOPES[scope],
-            staged.shape,
-            staged.dtype,
-            staged.input_address,
-            staged.output_address,
-            staged.size_bytes,
-        )
+        Args:
+            layer_idx: The model's own layer number.
+            tensor: A torch tensor or numpy array of bfloat16, float16 or float32, whose last
+                dimension is the hidden size.
+            scope: "mlp" for `mlp(x)`, or "block" for `x + mlp(rmsnorm(x))`.
+            out: Receives the result, and may be `tensor`. After an error it may be partly written.
+            timeout: Seconds, in place of the client's.
+            request_id: Names the call in the server's log.
+
+        Returns:
+            `out`, or a new contiguous tensor of the same kind, shape, dtype and device.
+        """
+        call: Callable[..., T] = Client._run
+        if _is_torch(tensor):
+            import glm_offload._op as op
+
+            call = cast("Callable[..., T]", op.forward_dense)
+        return call(self, layer_idx, tensor, scope, timeout, request_id, out)
+
+    def forward_dense_async(
+        self,
+        layer_idx: int,
+        tensor: T,
+        *,
+        scope: Scope = "mlp",
+        out: T | None = None,
+        timeout: float | None = None,
+        request_id: str = "",
+    ) -> Future[T]:
+        """Starts `forward_dense`. Leave `tensor` and `out` alone until the future is done."""
+        # The call outlives a cancelled future by a moment, when `out` is the caller's again.
+        staged: Staged[T] = _stage(tensor, out, write_directly=False)
+        request = _request(staged, layer_idx, scope, timeout, request_id)
+        return _futures.start(self._session, request, staged)
+
+    def close(self) -> None:
+        """Cancels running calls and disconnects. Dropping the last reference disconnects too."""
+        self._session.close()
+
+    def _run(
+        self,
+        layer_idx: int,
+        x: T,
+        scope: Scope,
+        timeout: float | None,
+        request_id: str,
+        out: T | None,
+    ) -> T:
+        staged: Staged[T] = _stage(x, out, write_directly=True)
+        self._session.forward(_request(staged, layer_idx, scope, timeout, request_id))
         return staged.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the settings, with the token, so that a spawned process can connect too."""
+        return functools.partial(Client, **vars(self._options)), ()
+
+    def __repr__(self) -> str:
+        return f"Client({self._options.target!r})"

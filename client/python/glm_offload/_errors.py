@@ -82,6 +82,8 @@ class UnauthenticatedError(Error):
 
 
 _BY_CODE = {error.code: error for error in Error.__subclasses__()}
+for _error in (Error, *_BY_CODE.values()):
+    _error.__module__ = "glm_offload"  # Tracebacks then show the name to catch.
 
 
 def from_status(code: str, message: bytes) -> Error:

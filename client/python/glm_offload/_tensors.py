@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from glm_offload._native import OutputBuffer
 from glm_offload._staging import DTYPES, LARGE_OUTPUT_BYTES, Staged, unsupported_dtype, wrong_out
@@ -33,10 +34,9 @@ def _check_has_values(x: Tensor) -> None:
         raise TypeError(f"expected a tensor with memory of its own, got a {type(x).__name__}")
 
 
-def _check_out(x: Tensor, out: object) -> None:
+def check_out(x: Tensor, out: object) -> None:
     if not isinstance(out, Tensor):
         raise TypeError(f"expected `out` to be a torch tensor, got {type(out).__name__}")
-    _check_has_values(out)
     if out.shape != x.shape or out.dtype is not x.dtype or out.device != x.device:
         raise wrong_out(*(f"{t.dtype} {list(t.shape)} on {t.device}" for t in (x, out)))
     if needs_gradient(out):
@@ -50,13 +50,18 @@ def _empty_like(x: Tensor) -> Tensor:
     return torch.frombuffer(OutputBuffer(x.nbytes), dtype=x.dtype).view(x.shape).detach()
 
 
-def _copy(destination: Tensor, source: Tensor, stream: torch.cuda.Stream | None) -> None:
-    # A future finishes on another thread, which has neither the caller's stream nor its modes.
-    with torch.inference_mode(), torch.cuda.StreamContext(stream):
+# A future runs these on another thread, which has none of the caller's modes, device or stream.
+def _copy(destination: Tensor, source: Tensor) -> None:
+    with torch.inference_mode():
         destination.copy_(source, non_blocking=True)
 
 
-def stage(x: Tensor, out: Tensor | None) -> Staged[Tensor]:
+def _copy_to_device(destination: Tensor, source: Tensor, stream: torch.cuda.Stream) -> None:
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        _copy(destination, source)
+
+
+def stage(x: Tensor, out: Tensor | None, write_directly: bool) -> Staged[Tensor]:
     dtype = _DTYPES.get(x.dtype)
     if dtype is None:
         raise unsupported_dtype(x.dtype)
@@ -67,8 +72,11 @@ def stage(x: Tensor, out: Tensor | None) -> Staged[Tensor]:
             "the tensor requires grad, and glm_offload has no backward pass: "
             "detach it, or call under torch.no_grad()"
         )
+    if unpack_dual(x).tangent is not None:
+        raise ValueError("the tensor has a forward-mode gradient, which glm_offload cannot carry")
     if out is not None:
-        _check_out(x, out)
+        check_out(x, out)
+        _check_has_values(out)
         torch.autograd.graph.increment_version(out)
 
     copy_back: Callable[[], None] | None = None
@@ -77,16 +85,17 @@ def stage(x: Tensor, out: Tensor | None) -> Staged[Tensor]:
             out = torch.empty_like(x, memory_format=torch.contiguous_format)
         # torch caches pinned blocks, and reuses none before the copy back has read it.
         x = output = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
-        copy_back = functools.partial(_copy, out, output, torch.cuda.current_stream(out.device))
+        stream = torch.cuda.current_stream(out.device)
+        copy_back = functools.partial(_copy_to_device, out, output, stream)
     else:
         x = x.resolve_neg().contiguous()
         if out is None:
             out = output = _empty_like(x)
-        elif out.is_contiguous() and not out.is_neg():
+        elif write_directly and out.is_contiguous() and not out.is_neg():
             output = out
         else:
             output = _empty_like(x)
-            copy_back = functools.partial(_copy, out, output, None)
+            copy_back = functools.partial(_copy, out, output)
     return Staged(
         x.shape, dtype, x.data_ptr(), output.data_ptr(), x.nbytes, (x, output), out, copy_back
     )

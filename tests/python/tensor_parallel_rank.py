@@ -1,0 +1,95 @@
+"""One of the two ranks of test_tensor_parallel.py."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from python_support import HIDDEN, TOKEN_IDS, assert_close, load, offloaded_names, small_glm
+
+import glm_offload
+
+scratch, folder, target, rank = *sys.argv[1:4], int(sys.argv[4])
+torch.set_num_threads(1)
+torch.set_grad_enabled(False)
+transformers.logging.disable_progress_bar()
+dist.init_process_group("gloo", f"file://{scratch}/ranks", rank=rank, world_size=2)
+expected = small_glm()(TOKEN_IDS).logits
+
+
+def client_for_first_rank():
+    """Any use of the second rank's client raises."""
+    client = glm_offload.Client(target)
+    if rank > 0:
+        client.close()
+    return client
+
+
+def check(model):
+    assert len(offloaded_names(model)) == 2
+    assert_close(model(TOKEN_IDS).logits, expected)
+
+
+def by_group():
+    check(glm_offload.offload(small_glm(), client_for_first_rank(), group=dist.group.WORLD))
+    check(glm_offload.from_pretrained(folder, client_for_first_rank(), group=dist.group.WORLD))
+
+
+def compiled():
+    mlp = glm_offload.RemoteMLP(client_for_first_rank(), 1, dist.group.WORLD)
+    x = torch.arange(3.0 * HIDDEN).view(HIDDEN, 3).sin().T
+    y = torch.compile(mlp, fullgraph=True, backend="aot_eager")(x)
+    assert_close(y, small_glm().model.layers[1].mlp(x))
+    assert mlp(x[:0]).shape == (0, HIDDEN)
+
+
+def errors():
+    client = client_for_first_rank()
+    with pytest.raises(glm_offload.NotFoundError):
+        glm_offload.offload(small_glm(), client, layers=[2], group=dist.group.WORLD)
+    model = glm_offload.offload(small_glm(), client, group=dist.group.WORLD)
+    with pytest.raises(glm_offload.InvalidArgumentError, match=str(HIDDEN)):
+        model.model.layers[0].mlp(torch.ones(2, 7))
+    check(model)
+
+
+def group_that_starts_at_rank_one():
+    group = dist.new_group([1])
+    if rank == 1:
+        check(glm_offload.offload(small_glm(), target, group=group))
+
+
+def sharded_by_transformers():
+    mesh = dist.init_device_mesh("cpu", (2,))
+    options = dict(distributed_config=dict(tp_size=2), device_mesh=mesh)
+    model = load(folder, **options)
+    assert model.model.layers[0].mlp.up_proj.weight.to_local().shape[0] == 104 // 2
+    check(glm_offload.offload(model, client_for_first_rank()))
+
+    client = glm_offload.Client(target)
+    model = glm_offload.from_pretrained(folder, client, **options)
+    if rank > 0:
+        client.close()
+    check(model)
+
+
+def fully_sharded():
+    """Data-parallel ranks have their own inputs, so each calls for itself."""
+    mesh = dist.init_device_mesh("cpu", (2,))
+    options = dict(distributed_config=dict(fsdp_size=2), device_mesh=mesh)
+    model = glm_offload.from_pretrained(folder, target, **options)
+    assert_close(model(TOKEN_IDS[rank, None]).logits, expected[rank, None])
+    with pytest.raises(ValueError, match="offload before sharding"):
+        glm_offload.offload(load(folder, **options), target)
+
+
+scenarios = [by_group, compiled, errors, group_that_starts_at_rank_one]
+if importlib.util.find_spec("accelerate"):
+    scenarios += [sharded_by_transformers, fully_sharded]
+for scenario in scenarios:
+    scenario()
+    print(scenario.__name__)
+dist.barrier()
+dist.destroy_process_group()
