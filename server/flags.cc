@@ -35,8 +35,8 @@ ABSL_FLAG(bool, allow_unauthenticated, false, "Listen beyond loopback even with 
 ABSL_FLAG(int, max_queue_mib, 1024, "The most that admitted requests and unsent replies may hold.");
 ABSL_FLAG(int, max_request_mib, 256, "The most tensor data in one request.");
 ABSL_FLAG(int, max_transport_mib, 0,
-          "The most that gRPC's own buffers may hold. 0 means four times --max_request_mib, and at "
-          "least 64.");
+          "The most that gRPC's own buffers may hold. 0 means the largest of --max_queue_mib, four "
+          "times --max_request_mib, and 64.");
 ABSL_FLAG(int, max_shared_mib, 256, "The most host memory shared with local callers.");
 ABSL_FLAG(int, max_region_mib, 1024, "The most GPU memory lent to local callers. 0 lends none.");
 ABSL_FLAG(int, max_batch_tokens, 0,
@@ -102,7 +102,8 @@ absl::StatusOr<GrpcServer::Options> ReadGrpcOptions() {
                               .max_shared_bytes = Bytes(FLAGS_max_shared_mib),
                               .max_connection_age = absl::GetFlag(FLAGS_max_connection_age)};
   if (options.max_transport_bytes == 0) {
-    options.max_transport_bytes = std::max(4 * options.max_request_bytes, 64 * kMiB);
+    options.max_transport_bytes =
+        std::max({Bytes(FLAGS_max_queue_mib), 4 * options.max_request_bytes, 64 * kMiB});
   }
   ASSIGN_OR_RETURN(options.token, FindToken(absl::GetFlag(FLAGS_auth_token_file)));
   const wire::TlsFiles tls{absl::GetFlag(FLAGS_tls_cert_file), absl::GetFlag(FLAGS_tls_key_file),

@@ -56,6 +56,7 @@ void SetLimits(const GrpcServer::Options& options, grpc::ServerBuilder& builder)
   builder.SetResourceQuota(
       grpc::ResourceQuota().Resize(options.max_transport_bytes).SetMaxThreads(8));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 1024);
+
   // A request is inflated outside every limit, and activations barely compress.
   for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
     builder.SetCompressionAlgorithmSupportStatus(algorithm, false);

@@ -28,7 +28,7 @@ absl::StatusOr<int> ServedLayerOf(const ModelRequest& request, const v1::ModelIn
 ModelMetadataResponse Metadata(int layer, const v1::ModelInfo& info) {
   ModelMetadataResponse reply;
   reply.set_name(ModelName(layer));
-  reply.add_versions(kVersion);
+  reply.add_versions(std::string(kVersion));
   reply.set_platform(kPlatform);
   Tensor& input = *reply.add_inputs();
   input.set_name(kInput);

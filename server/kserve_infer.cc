@@ -99,7 +99,7 @@ absl::StatusOr<int> LayerOf(const std::string& name, const std::string& version)
   int layer = 0;
   if (!absl::SimpleAtoi(absl::StripPrefix(name, kModelPrefix), &layer) ||
       name != ModelName(layer)) {
-    return absl::NotFoundError("expected a model named layer-N, got " + Quote(name));
+    return absl::NotFoundError(absl::StrCat("expected a model named layer-N, got ", Quote(name)));
   }
   if (!version.empty() && version != kVersion) {
     return absl::NotFoundError("expected version 1, got " + Quote(version));

@@ -3,9 +3,9 @@
 namespace glm_offload::wire {
 
 Received::Received(grpc::ByteBuffer& buffer) {
+  buffer_.Swap(&buffer);
   // It fails only for a buffer that holds no message, which then parses as an empty one.
-  static_cast<void>(buffer.Dump(&slices_));
-  buffer.Clear();
+  static_cast<void>(buffer_.Dump(&slices_));
   pieces_.spans.reserve(slices_.size());
   for (const grpc::Slice& slice : slices_) {
     pieces_.spans.emplace_back(reinterpret_cast<const std::byte*>(slice.begin()), slice.size());

@@ -18,6 +18,9 @@ class Received {
   const Pieces& pieces() const { return pieces_; }
 
  private:
+  // Outlives the slices. Under memory pressure gRPC 1.51 crashes if the last reference to a slice
+  // is dropped other than with its buffer.
+  grpc::ByteBuffer buffer_;
   std::vector<grpc::Slice> slices_;
   Pieces pieces_;
 };

@@ -24,7 +24,7 @@ DEVICE = os.environ.get("GLM_OFFLOAD_TEST_DEVICE", "cpu")
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 MLP, BLOCK = 1, 2
-TIMEOUT = 240
+TIMEOUT = int(os.environ.get("GLM_OFFLOAD_TEST_TIMEOUT", 240))
 
 
 def to_message(x: torch.Tensor) -> Any:

@@ -80,5 +80,5 @@ def test_help_lists_only_our_flags():
     result = run_cli("--help")
     assert result.returncode == 0
     assert "--target=127.0.0.1:50051" in result.stdout
-    assert "--flagfile" not in result.stdout
+    assert "--fromenv" not in result.stdout
     assert run_cli("forward", "only-one-file").returncode == 1

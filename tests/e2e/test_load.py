@@ -64,6 +64,21 @@ def test_sheds_a_request_that_exceeds_grpcs_buffers_and_refuses_compression(smal
         assert stub.forward(0, X).shape == X.shape
 
 
+def test_outlives_more_uploads_than_grpcs_buffers_hold(small_model):
+    x = torch.randn(8 * MIB // (96 * 4), 96)
+    flags = "--max_request_mib=8", "--max_transport_mib=32", "--max_queue_mib=16", "--threads=1"
+    with Server(small_model, *flags) as server:
+        expected, message = server.forward(0, x), request(0, x)
+        stubs = [Stub(server.target) for _ in range(32)]
+        for call in [stub.ForwardDense.future(message) for stub in stubs * 3]:
+            if call.code() == StatusCode.OK:
+                assert torch.equal(from_message(call.result().tensor), expected)
+            else:
+                # gRPC also closes connections that have no call, and one may just be starting.
+                assert call.code() in (StatusCode.RESOURCE_EXHAUSTED, StatusCode.UNAVAILABLE)
+        assert torch.equal(Stub(server.target).forward(0, x), expected)
+
+
 def test_one_token_waits_only_for_the_slice_on_the_device(small_model):
     large = torch.randn(8192, 96)
     with ScriptedServer(small_model, "--max_batch_tokens=2048") as server:
