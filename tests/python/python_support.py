@@ -20,7 +20,8 @@ TOKEN_IDS = torch.arange(3, 27).view(2, 12)
 # For processes that the tests start.
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(
-        map(str, [Path(glm_offload.__file__).parents[1], ROOT / "tests" / "e2e"])
+        [str(Path(glm_offload.__file__).parents[1]), str(ROOT / "tests" / "e2e")]
+        + os.environ.get("PYTHONPATH", "").split(os.pathsep)
     ),
     "GLOO_SOCKET_IFNAME": "lo",
 }

@@ -6,6 +6,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+import grpc
 import pytest
 import torch
 from certificates import Authority
@@ -63,7 +64,7 @@ def test_shared_memory_is_used_unless_it_is_turned_off(server, x):
 
 
 def test_a_missing_tls_file_is_named(server, x, tmp_path):
-    with pytest.raises(glm_offload.Error, match="absent.pem"):
+    with pytest.raises(glm_offload.InvalidArgumentError, match="absent.pem"):
         Client(server.target, tls=Tls(tmp_path / "absent.pem")).forward_dense(0, x)
 
 
@@ -157,3 +158,14 @@ def test_closing_ends_running_calls(gate, x):
 
 def test_a_deep_copy_is_the_same_client(client):
     assert copy.deepcopy(client) is client
+
+
+def test_another_grpc_service_is_not_mistaken_for_this_one(x):
+    other = grpc.server(ThreadPoolExecutor(1))
+    target = f"127.0.0.1:{other.add_insecure_port('127.0.0.1:0')}"
+    other.start()
+    try:
+        with pytest.raises(glm_offload.UnimplementedError):
+            Client(target).forward_dense(0, x)
+    finally:
+        other.stop(None)

@@ -1,11 +1,13 @@
 """CUDA tensors and CUDA graphs on the caller's side. The server may be on any device."""
 
 import os
+import sys
+import textwrap
 
 import pytest
 import torch
 from harness import DTYPES
-from python_support import HIDDEN, TOKEN_IDS, assert_close, finish, load, small_glm, start_python
+from python_support import HIDDEN, TOKEN_IDS, assert_close, load, run, small_glm
 
 import glm_offload
 
@@ -73,7 +75,7 @@ def test_calls_on_the_cpu_leave_cuda_alone(server):
     client.forward_dense_async(0, client.forward_dense(0, x), out=x).result()
     print(torch.cuda.is_initialized())
     """
-    assert finish(start_python(code, server.target)) == "False\n"
+    assert run(sys.executable, "-c", textwrap.dedent(code), server.target) == "False\n"
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

@@ -1,7 +1,9 @@
 import re
 import sys
 
-from python_support import ENVIRONMENT, ROOT, run
+import pytest
+import torch
+from python_support import ENVIRONMENT, HIDDEN, ROOT, run
 from test_checkpoint_trained import snapshot  # noqa: F401
 
 EXAMPLES = ROOT / "client" / "examples"
@@ -24,3 +26,13 @@ def test_a_trained_model_writes_the_same_text(snapshot):  # noqa: F811
     )
     assert local == offloaded and "Mercury" in local
     assert "Offloaded, with 54,888,768 parameters" in output
+
+
+def test_plain_generated_stubs_work(server, tmp_path):
+    pytest.importorskip("grpc_tools")
+    outputs = [f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"]
+    include = ROOT / "proto" / "glm_offload" / "v1"
+    run(sys.executable, "-m", "grpc_tools.protoc", "-I", include, *outputs, "dense_layer.proto")
+    environment = ENVIRONMENT | {"PYTHONPATH": str(tmp_path)}
+    output = run(sys.executable, EXAMPLES / "plain_stubs.py", server.target, env=environment)
+    assert f"{server.forward(0, torch.ones(HIDDEN))[:3].tolist()}" in output

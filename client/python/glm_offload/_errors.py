@@ -28,7 +28,7 @@ class DeadlineExceededError(Error, TimeoutError):
 
 
 class NotFoundError(Error, LookupError):
-    """The server did not load this dense layer, or a file named in `Tls` is missing."""
+    """The server did not load this dense layer."""
 
     code = "NOT_FOUND"
 
