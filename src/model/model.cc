@@ -20,4 +20,15 @@ absl::Status ForEachRowBlock(const WeightMatrix& matrix, ThreadPool& pool,
   });
 }
 
+bool CanStayFp8(const Model& model) {
+  for (const LayerWeights& layer : model.layers) {
+    for (const WeightMatrix* matrix : {layer.gate.get(), layer.up.get(), layer.down.get()}) {
+      if (matrix->fp8() == nullptr) return false;
+      const int64_t width = matrix->fp8()->cols_per_scale();
+      if (width < matrix->cols() && width % kFp8ScaleCols != 0) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace glm_offload

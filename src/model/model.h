@@ -82,6 +82,12 @@ struct Model {
   std::vector<LayerWeights> layers;  // The ones to serve, ascending by index.
 };
 
+// Backends keep one scale for this many columns of an FP8 row.
+inline constexpr int64_t kFp8ScaleCols = 128;
+
+// Whether every matrix is FP8, with scales that they can keep so.
+bool CanStayFp8(const Model& model);
+
 inline constexpr int64_t kRowsPerBlock = 32;
 
 // Reads `matrix` in parallel and calls visit(first_row, rows) for each kRowsPerBlock rows (the last

@@ -175,6 +175,51 @@ TEST_P(Conformance, ComputesFp8Weights) {
   }
 }
 
+// Other scales on the same codes, so short that many weights lie halfway between two bf16 values.
+class ShortScales final : public WeightMatrix, public Fp8Matrix {
+ public:
+  ShortScales(std::unique_ptr<WeightMatrix> codes, bool as_fp8)
+      : WeightMatrix(codes->rows(), codes->cols()), codes_(std::move(codes)), as_fp8_(as_fp8) {}
+
+  absl::Status ReadRows(int64_t first_row, absl::Span<Bf16> out) const override {
+    std::vector<uint8_t> codes(out.size());
+    RETURN_IF_ERROR(ReadCodes(first_row, absl::MakeSpan(codes)));
+    for (int64_t i = 0; i < std::ssize(out); ++i) {
+      out[i] = ToBf16(E4m3ToFloat(codes[i]) * Scale(first_row + i / cols(), i % cols()));
+    }
+    return absl::OkStatus();
+  }
+  const Fp8Matrix* fp8() const override { return as_fp8_ ? this : nullptr; }
+
+  absl::Status ReadCodes(int64_t first_row, absl::Span<uint8_t> out) const override {
+    return codes_->fp8()->ReadCodes(first_row, out);
+  }
+  float Scale(int64_t row, int64_t col) const override {
+    return static_cast<float>(100 + (row + col / cols_per_scale() * 7) % 300) * 0x1p-18F;
+  }
+  int64_t cols_per_scale() const override { return codes_->fp8()->cols_per_scale(); }
+
+ private:
+  std::unique_ptr<WeightMatrix> codes_;
+  bool as_fp8_;
+};
+
+TEST_P(Conformance, GivesFp8WeightsOnACpuTheBitsOfTheirDecoding) {
+  if (!GetParam().name.starts_with("cpu")) GTEST_SKIP() << "a GPU cuts FP8 sums otherwise";
+  const auto run = [&](SyntheticFormat format, bool as_fp8) {
+    model_ = MakeSyntheticModel(SmallPreset(391, 531, format), {0});
+    for (auto* matrix : {&model_.layers[0].gate, &model_.layers[0].up, &model_.layers[0].down}) {
+      *matrix = std::make_unique<ShortScales>(std::move(*matrix), as_fp8);
+    }
+    backend_ = GetParam().create(model_, {}).value();
+    EXPECT_EQ(backend_->info().weight_format, as_fp8 ? "fp8" : "bf16");
+    return Run({RandomCall(model_.spec, 13, /*seed=*/1, DType::kF32)})[0].values;
+  };
+  for (const auto format : {SyntheticFormat::kBlockFp8, SyntheticFormat::kChannelFp8}) {
+    EXPECT_TRUE(run(format, /*as_fp8=*/true) == run(format, /*as_fp8=*/false));
+  }
+}
+
 TEST_P(Conformance, GivesARowTheSameBitsAtEveryBatchSize) {
   OPEN_OR_RETURN(GetParam(), SmallPreset(128, 256), {0}, kBatchRows);
   for (const Scope scope : kScopes) ExpectSameBitsAtEverySize(scope, /*step=*/13);

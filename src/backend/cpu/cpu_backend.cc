@@ -28,12 +28,15 @@ struct PackedLayer {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(ModelSpec spec, const BackendOptions& options, Kernel kernel)
-      : spec_(std::move(spec)), kernel_(std::move(kernel)), pool_(options.threads) {
+  CpuBackend(const Model& model, const BackendOptions& options, Kernel kernel)
+      : spec_(model.spec),
+        fp8_(CanStayFp8(model)),
+        kernel_(std::move(kernel)),
+        pool_(options.threads) {
     const int64_t rows = options.max_batch_rows > 0 ? options.max_batch_rows : kDefaultBatchRows;
     info_ = {.device = "cpu",
              .description = absl::StrFormat("%d threads, %s", pool_.size(), kernel_.name),
-             .weight_format = "bf16",
+             .weight_format = fp8_ ? "fp8" : "bf16",
              .max_batch_rows = rows};
     tasks_.resize(rows);
     prepared_rows_.resize(pool_.size(), std::vector<Bf16>(RoundUp(spec_.hidden, 2)));
@@ -56,10 +59,10 @@ class CpuBackend final : public Backend {
 
   absl::Status AddLayer(const LayerWeights& source) {
     PackedLayer layer{.input_norm = source.input_norm, .output_norm = source.output_norm};
-    ASSIGN_OR_RETURN(layer.gate_up, PackedMatrix::Create({source.gate.get(), source.up.get()},
+    ASSIGN_OR_RETURN(layer.gate_up, PackedMatrix::Create({source.gate.get(), source.up.get()}, fp8_,
                                                          kernel_.group_rows, pool_));
     ASSIGN_OR_RETURN(layer.down,
-                     PackedMatrix::Create({source.down.get()}, kernel_.group_rows, pool_));
+                     PackedMatrix::Create({source.down.get()}, fp8_, kernel_.group_rows, pool_));
     info_.weight_bytes += layer.gate_up.bytes() + layer.down.bytes();
     layers_.push_back(std::move(layer));
     return absl::OkStatus();
@@ -88,12 +91,12 @@ class CpuBackend final : public Backend {
     });
     ForEachGroup(layer.gate_up, [&](int64_t group, int thread) {
       float* sums = SumsOf(thread);
-      kernel_.multiply(layer.gate_up.group(group), layer.gate_up.cols(), input, sums);
+      kernel_.multiply(layer.gate_up.group(group), input, sums);
       kernel_.activate(sums, spec_.swiglu_limit, activations, group * group_rows / 2);
     });
     ForEachGroup(layer.down, [&](int64_t group, int thread) {
       float* sums = SumsOf(thread);
-      kernel_.multiply(layer.down.group(group), layer.down.cols(), activations, sums);
+      kernel_.multiply(layer.down.group(group), activations, sums);
       for (int64_t row = 0; row < rows; ++row) {
         std::copy_n(sums + row * group_rows, group_rows,
                     &output_[row * output_stride() + group * group_rows]);
@@ -142,6 +145,7 @@ class CpuBackend final : public Backend {
   int64_t output_stride() const { return RoundUp(spec_.hidden, kernel_.group_rows); }
 
   ModelSpec spec_;
+  bool fp8_;
   Kernel kernel_;
   ThreadPool pool_;
   BackendInfo info_;
@@ -165,7 +169,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const Model& model,
     return absl::InvalidArgumentError(
         "FP8 activations need a Hopper GPU, and the device is the CPU");
   }
-  auto backend = std::make_unique<cpu::CpuBackend>(model.spec, options, kernel);
+  auto backend = std::make_unique<cpu::CpuBackend>(model, options, kernel);
   RETURN_IF_ERROR(backend->AllocateBuffers());
   for (const LayerWeights& layer : model.layers) RETURN_IF_ERROR(backend->AddLayer(layer));
   return backend;

@@ -145,14 +145,85 @@ HWY_NOINLINE void MultiplyTile(Pass pass, const typename Math::Input* input, flo
   }
 }
 
+#if HWY_TARGET == HWY_SCALAR
+// One lane cannot be cut in two.
+void DecodeBlock(const std::byte* block, uint32_t* pairs) {
+  const auto* scales = reinterpret_cast<const float*>(block);
+  const auto* codes = reinterpret_cast<const uint8_t*>(scales + kGroupRows);
+  for (int i = 0; i < kFp8ScaleCols / 2 * kGroupRows; ++i) {
+    const auto weight = [&](int half) -> uint32_t {
+      return ToBf16(E4m3ToFloat(codes[2 * i + half]) * scales[i % kGroupRows]).bits;
+    };
+    pairs[i] = weight(0) | weight(1) << 16;
+  }
+}
+#else
+// Decoding takes most of a small batch's time, so it must keep memory busy as well.
+constexpr int kDecodeAhead = 16384;
+
+// E4M3 codes in the high bytes of 16-bit lanes, to the bits of fp16 values 256 times smaller.
+template <typename Codes>
+HWY_INLINE Codes ToHalves(Codes codes) {
+  return hn::And(hn::ShiftRight<1>(codes), hn::Set(hn::DFromV<Codes>(), int16_t(0xbf80)));
+}
+
+// The bits of ToBf16(halves * scale), in the high half of each lane.
+template <typename Halves>
+HWY_INLINE hn::Vec<Pairs> ToWeights(Halves halves, Vector scale) {
+  const Floats d;
+  const Vector exact =
+      hn::Mul(hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves)), scale);
+  // Adding 2^16 times the value rounds its last 16 bits away, to nearest even.
+  const Vector shifted = hn::Mul(exact, hn::Set(d, 65537.0F));
+  return hn::BitCast(Pairs(), hn::NegMulAdd(exact, hn::Set(d, 65536.0F), shifted));
+}
+
+// Decodes a block to pairs of bf16, exactly as the checkpoint reader would.
+HWY_NOINLINE void DecodeBlock(const std::byte* block, uint32_t* pairs) {
+  const hn::Repartition<int16_t, Floats> whole;
+  const hn::Half<decltype(whole)> half;
+  Vector scales[kTileVectors];
+  GLM_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) {
+    scales[v] = hn::Mul(hn::LoadU(Floats(), reinterpret_cast<const float*>(block) + v * kLanes),
+                        hn::Set(Floats(), 256.0F));
+  }
+  const auto* codes = reinterpret_cast<const int16_t*>(block + kGroupRows * sizeof(float));
+  for (int col = 0; col < kFp8ScaleCols; col += 2, codes += kGroupRows, pairs += kGroupRows) {
+    GLM_UNROLL
+    for (int v = 0; v < kTileVectors; v += 2) {
+      __builtin_prefetch(codes + v * kLanes + kDecodeAhead / sizeof(int16_t));
+      const auto both = hn::LoadU(whole, codes + v * kLanes);
+      const auto even = ToHalves(hn::ShiftLeft<8>(both));
+      const auto odd = ToHalves(both);
+      const auto store = [&](int at, auto first, auto second) HWY_ATTR {
+        hn::Store(
+            hn::Or(hn::ShiftRight<16>(ToWeights(first, scales[at])), ToWeights(second, scales[at])),
+            Pairs(), pairs + at * kLanes);
+      };
+      store(v, hn::LowerHalf(half, even), hn::LowerHalf(half, odd));
+      store(v + 1, hn::UpperHalf(half, even), hn::UpperHalf(half, odd));
+    }
+  }
+}
+#endif
+
 template <typename Math>
-void Multiply(const Bf16* group, int64_t cols, const PackedInput& input, float* sums) {
+void Multiply(const Group& group, const PackedInput& input, float* sums) {
   const int64_t tiles = CeilDiv(input.tokens, kTileTokens);
-  for (int64_t col = 0; col < cols; col += kChunkCols) {
-    const Bf16* chunk = group + col * kGroupRows;
-    Pass pass{reinterpret_cast<const uint32_t*>(chunk), std::min(kChunkCols, cols - col), col == 0,
-              reinterpret_cast<const char*>(chunk + kChunkCols * kGroupRows),
-              CeilDiv(kPairBytes, tiles)};
+  constexpr int64_t kBlockBytes = Fp8BlockBytes(kGroupRows);
+  const int64_t chunk_bytes =
+      group.fp8 ? kChunkCols / kFp8ScaleCols * kBlockBytes : kChunkCols / 2 * kPairBytes;
+  HWY_ALIGN uint32_t decoded[kChunkCols / 2 * kGroupRows];
+  const std::byte* chunk = group.data;
+  for (int64_t col = 0; col < group.cols; col += kChunkCols, chunk += chunk_bytes) {
+    Pass pass{group.fp8 ? decoded : reinterpret_cast<const uint32_t*>(chunk),
+              std::min(kChunkCols, group.cols - col), col == 0,
+              reinterpret_cast<const char*>(chunk + chunk_bytes),
+              CeilDiv(chunk_bytes / (kChunkCols / 2), tiles)};
+    for (int64_t block = 0; group.fp8 && block * kFp8ScaleCols < pass.cols; ++block) {
+      DecodeBlock(chunk + block * kBlockBytes, decoded + block * kFp8ScaleCols / 2 * kGroupRows);
+    }
     for (int64_t tile = 0, token = 0; tile < tiles; ++tile) {
       // Even tiles: a last one with few tokens would wait on the multiplier's latency.
       const int64_t tokens = CeilDiv(input.tokens - token, tiles - tile);

@@ -7,6 +7,8 @@
 namespace glm_offload::cuda {
 namespace {
 
+static_assert(kColumnBlock == kFp8ScaleCols);
+
 using Sources = std::vector<const WeightMatrix*>;
 
 // Writes `count` rows of `source` to `out` as they lie on the device.
@@ -98,17 +100,6 @@ absl::StatusOr<DeviceMatrix> Upload(const Sources& sources, WeightFormat format,
 }
 
 }  // namespace
-
-bool CanStayFp8(const Model& model) {
-  for (const LayerWeights& layer : model.layers) {
-    for (const WeightMatrix* matrix : {layer.gate.get(), layer.up.get(), layer.down.get()}) {
-      if (matrix->fp8() == nullptr) return false;
-      const int64_t width = matrix->fp8()->cols_per_scale();
-      if (width < matrix->cols() && width % kColumnBlock != 0) return false;
-    }
-  }
-  return true;
-}
 
 int64_t DeviceWeightBytes(const Model& model, bool fp8) {
   const int64_t weights = 3 * RoundUp(model.spec.hidden, kColumnBlock) *

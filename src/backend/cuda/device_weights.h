@@ -29,9 +29,6 @@ enum class WeightFormat {
   kFp8ForLibrary,  // With a second table of scales, for cuBLASLt.
 };
 
-// True if every matrix is FP8 with scales that the device layout can express.
-bool CanStayFp8(const Model& model);
-
 // Not counting scales and norms.
 int64_t DeviceWeightBytes(const Model& model, bool fp8);
 
