@@ -3,11 +3,17 @@ find_path(CIVETWEB_INCLUDE_DIR civetweb.h REQUIRED)
 find_library(CIVETWEB_LIBRARY civetweb REQUIRED)
 find_package(OpenSSL REQUIRED)
 
+# What reads a caller's bytes, apart so that a fuzzer needs no more.
+glm_library(requests
+  SOURCES kserve_infer.cc validate.cc
+  DEPS glm_codec spdlog::spdlog
+  PRIVATE_DEPS glm_kserve_messages)
+
 glm_library(server
   SOURCES access.cc dense_layer_api.cc device_regions.cc engine.cc grpc_server.cc grpc_service.cc
-          http_server.cc kserve_api.cc kserve_infer.cc library_logs.cc reporter.cc server_state.cc
-          shared_memory_server.cc validate.cc watchdog.cc
-  DEPS glm_backend glm_batching glm_metrics glm_codec glm_command_line
+          http_server.cc kserve_api.cc library_logs.cc reporter.cc server_state.cc
+          shared_memory_server.cc watchdog.cc
+  DEPS glm_backend glm_batching glm_metrics glm_requests glm_command_line
   PRIVATE_DEPS glm_wire glm_kserve_messages ${CIVETWEB_LIBRARY} OpenSSL::Crypto gRPC::grpc++_reflection
                $<TARGET_NAME_IF_EXISTS:absl::log_initialize> $<TARGET_NAME_IF_EXISTS:absl::log_globals>
                $<TARGET_NAME_IF_EXISTS:absl::log_sink_registry>)
