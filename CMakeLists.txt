@@ -7,7 +7,6 @@ include(cmake/Targets.cmake)
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
-find_package(spdlog CONFIG REQUIRED)
 # Current Protobuf ships its own package; Debian's older one is found by CMake's module.
 find_package(Protobuf CONFIG QUIET)
 if(NOT Protobuf_FOUND)
@@ -29,6 +28,8 @@ if(SKBUILD)
   return()  # A wheel holds only the client, and should not need the server's libraries.
 endif()
 
+find_package(spdlog CONFIG REQUIRED)
+include(src/base/command_line.cmake)
 add_subdirectory(src/model)
 add_subdirectory(src/checkpoint)
 add_subdirectory(src/backend)

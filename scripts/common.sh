@@ -39,3 +39,11 @@ need_python() {
   venv=$(python_environment venv requirements-dev.txt)
   PATH="$venv/bin:$PATH"
 }
+
+# Also builds our own package, into build/python. build/ must have been configured.
+need_python_package() {
+  need_python
+  need_packages pybind11-dev python3-dev
+  cmake --preset default -DGLM_OFFLOAD_PYTHON=ON -DPython_EXECUTABLE="$(command -v python3)" >/dev/null
+  scripts/build glm_python >&2
+}

@@ -32,7 +32,7 @@ def through_grpcio(target: str, row: Any, tokens: int) -> Callable[[], object]:
     return call
 
 
-def through_package(target: str, row: Any, tokens: int, **options: bool) -> Callable[[], object]:
+def through_package(target: str, row: Any, tokens: int, **options: Any) -> Callable[[], object]:
     """In fp16, which has the size of bf16 and which NumPy knows."""
     from glm_offload import Client
 

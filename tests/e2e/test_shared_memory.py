@@ -58,6 +58,11 @@ def test_computes_in_place_and_nowhere_else(small_server):
     assert lane.receive().response.tensor.shape == [4, 96]
     assert lane.memory[:] == small_server.forward(0, X).numpy().tobytes().ljust(MIB, b"\0")
     assert other.memory[:] == bytes(MIB)
+    # A GPU copies this many rows, where it reads a few in place.
+    many = torch.randn(2048, 96)
+    lane.send(many)
+    assert lane.receive().code == 0
+    assert lane.memory[: many.nbytes] == small_server.forward(0, many).numpy().tobytes()
 
     for rows, code in [(MIB // 384, 0), (MIB // 384 + 1, 3), (-1, 3), (1 << 50, 8), (1 << 62, 3)]:
         lane.send(X, shape=(rows, 96))
