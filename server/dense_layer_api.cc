@@ -11,13 +11,20 @@ class DenseLayerProtocol final : public TensorProtocol {
  public:
   absl::StatusOr<Engine::Request> Decode(const wire::Pieces& bytes) override {
     Engine::Request request;
+    request_id_.clear();
     ASSIGN_OR_RETURN(request.data, wire::Parse(bytes, request.message));
+    request_id_ = request.message.request_id();
     return request;
   }
+
+  absl::string_view request_id() const override { return request_id_; }
 
   std::string EncodePrefix(v1::ForwardDenseResponse reply, int64_t data_bytes) override {
     return wire::EncodePrefix(std::move(reply), data_bytes);
   }
+
+ private:
+  std::string request_id_;
 };
 
 }  // namespace

@@ -73,9 +73,9 @@ class TensorCall final : public Reactor {
  private:
   absl::Status Forward() {
     const wire::Received received(request_);
+    ASSIGN_OR_RETURN(Engine::Request request, protocol_->Decode(received.pieces()));
     ASSIGN_OR_RETURN(pass_, state_.Enter());
     Engine& engine = *pass_;
-    ASSIGN_OR_RETURN(Engine::Request request, protocol_->Decode(received.pieces()));
     engine.Forward(std::move(request), caller_,
                    [this](absl::StatusOr<Engine::Reply> reply) { Send(std::move(reply)); });
     // OnCancel may have run before the request reached the queue.
@@ -93,7 +93,7 @@ class TensorCall final : public Reactor {
   }
 
   void Refuse(const absl::Status& status) {
-    reporter_.Record(caller_, status, {});
+    reporter_.Record(caller_, status, {.id = protocol_->request_id()});
     Finish(wire::ToGrpc(status));
   }
 

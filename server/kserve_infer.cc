@@ -69,6 +69,8 @@ class InferProtocol final : public TensorProtocol {
     return request;
   }
 
+  absl::string_view request_id() const override { return request_.id(); }
+
   std::string EncodePrefix(v1::ForwardDenseResponse reply, int64_t data_bytes) override {
     statistics_.Add(layer_, reply, absl::Now() - arrived_);
     ModelInferResponse response;

@@ -17,6 +17,8 @@ class TensorProtocol {
   virtual ~TensorProtocol() = default;
 
   virtual absl::StatusOr<Engine::Request> Decode(const wire::Pieces& bytes) = 0;
+  // For the log, even if the last Decode failed.
+  virtual absl::string_view request_id() const = 0;
   // What goes before the reply's data.
   virtual std::string EncodePrefix(v1::ForwardDenseResponse reply, int64_t data_bytes) = 0;
 };

@@ -81,7 +81,7 @@ def test_describes_each_served_layer(client):
     assert refusal(client.get_model_metadata, "layer-1").startswith("NOT_FOUND")
 
 
-def test_names_what_is_wrong(client):
+def test_names_what_is_wrong(small_server, client):
     x = X.numpy()
     other = [triton.InferRequestedOutput("logits")]
     classes = [triton.InferRequestedOutput("output", class_count=3)]
@@ -97,7 +97,8 @@ def test_names_what_is_wrong(client):
         ("layer-0", inputs(x), {"outputs": other}, 'got "logits"'),
         ("layer-0", inputs(x), {"outputs": classes}, "got classification"),
     ]:
-        assert words in refusal(client.infer, model, sent, **options)
+        assert words in refusal(client.infer, model, sent, request_id="k-1", **options)
+    small_server.await_log('request_id="k-1" error="expected a model named')
 
 
 def test_shares_credentials_limits_and_metrics(small_model):

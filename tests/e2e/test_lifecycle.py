@@ -45,7 +45,9 @@ def test_finishes_accepted_calls_after_the_delay_and_refuses_later_ones(small_mo
     await_true(lambda: server.metric("queue_bytes") == 3 * 1024)
     server.process.terminate()
     server.await_log("finishing accepted calls")
-    assert failure(server.forward, 0, X) == (StatusCode.UNAVAILABLE, "the server is shutting down")
+    late = failure(server.stub.ForwardDense, request(0, X, request_id=b"late"))
+    assert late == (StatusCode.UNAVAILABLE, "the server is shutting down")
+    server.await_log('request_id="late"')
     server.release()
     for call in accepted:
         assert torch.equal(from_message(call.result().tensor), expected)

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import glm_offload
 import grpc
 import torch
 from checkpoint_files import glm_config, random_layer, save_checkpoint
@@ -31,6 +30,8 @@ from harness import (
 from memory import resident_mib
 from stubs import SERVICE
 from torch.nn.functional import silu
+
+import glm_offload
 
 HIDDEN, INTERMEDIATE, LAYERS, ROWS = 96, 160, 3, 6000
 CALLERS, ROUNDS = 6, 10
