@@ -1,0 +1,7 @@
+apiVersion: v2
+name: glm-offload
+description: Serves the dense SwiGLU layers of a GLM checkpoint over gRPC
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"

@@ -1,0 +1,60 @@
+{{/* Short enough for "-headless" to follow it in a Service's name. */}}
+{{- define "glm-offload.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 54 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "glm-offload.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* The name, namespace and labels of an object. Takes root, and optionally suffix and labels. */}}
+{{- define "glm-offload.metadata" -}}
+{{- $labels := include "glm-offload.selector" .root | fromYaml -}}
+{{- $_ := set $labels "app.kubernetes.io/version" .root.Chart.AppVersion -}}
+{{- $_ = set $labels "app.kubernetes.io/managed-by" .root.Release.Service -}}
+name: {{ include "glm-offload.name" .root }}{{ .suffix }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "glm-offload.strings" (merge $labels (.labels | default dict)) | nindent 2 }}
+{{- end -}}
+
+{{/* Labels and annotations are strings, but --set makes numbers and booleans. */}}
+{{- define "glm-offload.strings" -}}
+{{- $strings := dict -}}
+{{- range $key, $value := . }}{{ $_ := set $strings $key (toString $value) }}{{ end -}}
+{{- toYaml $strings -}}
+{{- end -}}
+
+{{- define "glm-offload.tokenSecret" -}}
+{{- .Values.auth.existingSecret | default (printf "%s-token" (include "glm-offload.name" .)) -}}
+{{- end -}}
+
+{{- define "glm-offload.image" -}}
+{{- $image := .Values.image -}}
+{{- $tag := toString $image.tag | default (print .Chart.AppVersion (ternary "-cpu" "" (eq .Values.device "cpu"))) -}}
+{{- $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $tag }}{{ end -}}
+{{- end -}}
+
+{{/* The memory is the server's own bound: see "Memory and overload" in docs/server.md. */}}
+{{- define "glm-offload.resources" -}}
+{{- $memory := .Values.memory -}}
+{{- $gpu := eq .Values.device "cuda" -}}
+{{- $base := ternary 2048 (add 256 $memory.weightsMiB) $gpu -}}
+{{- $bound := printf "%dMi" (add $memory.queueMiB (mul 2 $memory.transportMiB) $memory.sharedMiB $base) -}}
+{{- $limits := dict "memory" $bound -}}
+{{- if $gpu }}{{ $_ := set $limits .Values.gpuResource 1 }}{{ end -}}
+{{/* Kubernetes takes a missing request from the limit. */}}
+{{- toYaml (mergeOverwrite (dict "limits" $limits) (.Values.resources | default dict)) -}}
+{{- end -}}
+
+{{/* Selects this release's series. The ServiceMonitor sets the job. */}}
+{{- define "glm-offload.series" -}}
+namespace="{{ .Release.Namespace }}", job="{{ include "glm-offload.name" . }}"
+{{- end -}}
+
+{{/* In microseconds, because the autoscaler rounds every value up to a thousandth. */}}
+{{- define "glm-offload.queueMetric" -}}
+pod:glm_offload_queue_microseconds:mean1m
+{{- end -}}

@@ -1,0 +1,29 @@
+{{- /* Mistakes that would otherwise show only in a running pod, or never. */ -}}
+{{- $values := .Values -}}
+{{- if not $values.model -}}
+{{- fail "model is required, for example --set model=zai-org/GLM-4.5" -}}
+{{- end -}}
+{{- if and (hasPrefix "/models" $values.model) (not $values.weights.volume) -}}
+{{- fail "a model under /models needs weights.volume" -}}
+{{- end -}}
+{{- if and $values.tls.clientCaSecret (not $values.tls.existingSecret) -}}
+{{- fail "tls.clientCaSecret needs tls.existingSecret" -}}
+{{- end -}}
+{{- if and $values.auth.existingSecret (not $values.auth.enabled) -}}
+{{- fail "auth.existingSecret needs auth.enabled" -}}
+{{- end -}}
+{{- if and (or $values.autoscaling.enabled $values.prometheusRule.enabled) (not $values.serviceMonitor.enabled) -}}
+{{- fail "autoscaling and prometheusRule need serviceMonitor.enabled" -}}
+{{- end -}}
+{{- if lt (int $values.memory.transportMiB) (mul 2 $values.memory.requestMiB) -}}
+{{- fail "memory.transportMiB must be at least twice memory.requestMiB" -}}
+{{- end -}}
+{{- $derivedFrom := dict
+      "max_queue_mib" "memory.queueMiB" "max_transport_mib" "memory.transportMiB"
+      "max_request_mib" "memory.requestMiB" "max_shared_mib" "memory.sharedMiB"
+      "shutdown_delay" "shutdown.delaySeconds" "drain_timeout" "shutdown.drainSeconds" "device" "device" -}}
+{{- range $argument := $values.extraArgs -}}
+{{- with get $derivedFrom (regexFind "[a-z_]+" $argument) -}}
+{{- fail (printf "set %s in place of %s in extraArgs, since the pod's resources and grace period follow from it" . $argument) -}}
+{{- end -}}
+{{- end -}}

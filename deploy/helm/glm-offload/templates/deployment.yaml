@@ -1,0 +1,170 @@
+{{- $values := .Values -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "glm-offload.metadata" (dict "root" .) | nindent 2 }}
+spec:
+  {{- if not $values.autoscaling.enabled }}
+  replicas: {{ $values.replicas | int }}
+  {{- end }}
+  # Lets callers' DNS caches learn of a new pod before an old one goes.
+  minReadySeconds: 30
+  progressDeadlineSeconds: {{ $values.progressDeadlineSeconds | int }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      {{- toYaml $values.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels:
+      {{- include "glm-offload.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "glm-offload.strings" (merge (include "glm-offload.selector" . | fromYaml) $values.podLabels) | nindent 8 }}
+      {{- with $values.podAnnotations }}
+      annotations:
+        {{- include "glm-offload.strings" . | nindent 8 }}
+      {{- end }}
+    spec:
+      automountServiceAccountToken: false
+      # Kubernetes would add GLM_OFFLOAD_* variables for Services of that name.
+      enableServiceLinks: false
+      # The server is gone within 5 s of the drain's end; 5 more are to spare.
+      terminationGracePeriodSeconds: {{ add $values.shutdown.delaySeconds $values.shutdown.drainSeconds 10 }}
+      securityContext:
+        {{- toYaml $values.podSecurityContext | nindent 8 }}
+      {{- range $key, $value := pick $values "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "affinity" }}
+      {{- if $value }}
+      {{ $key }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
+      {{- with $values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- $tolerations := $values.tolerations }}
+      {{- if eq $values.device "cuda" }}
+      {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
+      {{- end }}
+      {{- with $tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      topologySpreadConstraints:
+        {{- with $values.topologySpreadConstraints }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "glm-offload.selector" . | nindent 14 }}
+        {{- end }}
+      containers:
+        - name: server
+          image: {{ include "glm-offload.image" . | quote }}
+          imagePullPolicy: {{ $values.image.pullPolicy }}
+          args:
+            - {{ print "--model=" $values.model | quote }}
+            - {{ print "--revision=" $values.revision | quote }}
+            {{- with join "," $values.layers }}
+            - {{ print "--layers=" . | quote }}
+            {{- end }}
+            - --device={{ $values.device }}
+            - --listen=0.0.0.0:50051
+            - --http_listen=0.0.0.0:9464
+            - --max_queue_mib={{ $values.memory.queueMiB | int }}
+            - --max_transport_mib={{ $values.memory.transportMiB | int }}
+            - --max_request_mib={{ $values.memory.requestMiB | int }}
+            - --max_shared_mib={{ $values.memory.sharedMiB | int }}
+            - --shutdown_delay={{ $values.shutdown.delaySeconds | int }}s
+            - --drain_timeout={{ $values.shutdown.drainSeconds | int }}s
+            - --log_format={{ $values.logFormat }}
+            {{- if $values.tls.existingSecret }}
+            - --tls_cert_file=/tls/tls.crt
+            - --tls_key_file=/tls/tls.key
+            {{- end }}
+            {{- if $values.tls.clientCaSecret }}
+            - --tls_client_ca_file=/client-ca/ca.crt
+            {{- else if not $values.auth.enabled }}
+            - --allow_unauthenticated
+            {{- end }}
+            {{- range $values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: HF_HOME
+              value: /cache
+            {{- if $values.auth.enabled }}
+            - name: GLM_OFFLOAD_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ include "glm-offload.tokenSecret" . | quote }}, key: token}
+            {{- end }}
+            {{- with $values.weights.hubTokenSecret }}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: token}
+            {{- end }}
+            {{- with $values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 9464}
+          # /healthz answers while the model loads, so no download is too long for these two.
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 3
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 2
+          resources:
+            {{- include "glm-offload.resources" . | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          # Shows why the server would not start in "kubectl describe".
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            {{- if $values.weights.volume }}
+            - {name: models, mountPath: /models, readOnly: true}
+            {{- end }}
+            {{- if $values.tls.existingSecret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+            {{- if $values.tls.clientCaSecret }}
+            - {name: client-ca, mountPath: /client-ca, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: cache
+          {{- $values.weights.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- with $values.weights.volume }}
+        - name: models
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with $values.tls.existingSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with $values.tls.clientCaSecret }}
+        - name: client-ca
+          secret:
+            secretName: {{ quote . }}
+            # Not the authority's private key, which such Secrets often hold too.
+            items: [{key: ca.crt, path: ca.crt}]
+        {{- end }}
