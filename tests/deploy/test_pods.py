@@ -1,0 +1,92 @@
+"""The real server, started with the arguments, variables and volumes of the chart's pods."""
+
+import threading
+
+import torch
+from certificates import Authority
+from commands import TIMEOUT, eventually
+from container import empty_volume
+from harness import Stub, run_cli
+from pod import Pod
+
+
+def verify(pod, model, *flags, token="a-guess"):
+    env = {"GLM_OFFLOAD_TOKEN": token}
+    return run_cli("verify", model, f"--target={pod.target}", *flags, env=env)
+
+
+def test_the_gpu_pod_fails_without_a_gpu(release, from_volume, tmp_path):
+    values, claims = from_volume
+    release.apply(**values)
+    result = Pod(release, tmp_path, claims).run()
+    assert result.returncode == 1
+    assert "listening" in result.stderr and "CUDA" in result.stderr.splitlines()[-1]
+
+
+def test_a_download_fails_only_readiness_and_is_kept(release, hub, model, tmp_path):
+    downloading, proceed = threading.Event(), threading.Event()
+
+    def hold(request, reply):
+        if request.to_storage:
+            downloading.set()
+            proceed.wait(TIMEOUT)
+        return reply
+
+    hub.tamper = hold
+    release.add_secret("hub", {"token": hub.required_token})
+    cache = {"persistentVolumeClaim": {"claimName": "cache"}}
+    release.apply_on_cpu(
+        model=hub.model,
+        weights={"hubTokenSecret": "hub", "cacheVolume": cache},
+        extraEnv=[{"name": "HF_ENDPOINT", "value": hub.url}],
+    )
+    pod = Pod(release, tmp_path, {"cache": empty_volume(tmp_path / "claim")})
+    with pod:
+        assert downloading.wait(TIMEOUT)
+        assert pod.passes("startup") and pod.passes("liveness") and not pod.passes("readiness")
+        proceed.set()
+        pod.await_ready()
+        assert "UNAUTHENTICATED" in verify(pod, model).stderr
+        assert verify(pod, model, token=release.token()).returncode == 0
+    hub.forget_traffic()
+    with pod:
+        pod.await_ready()
+    assert not hub.requests
+
+
+def test_a_stopping_pod_leaves_the_service_before_it_stops_serving(release, from_volume, tmp_path):
+    values, claims = from_volume
+    release.apply_on_cpu(**values, auth={"enabled": False}, shutdown={"delaySeconds": TIMEOUT})
+    with Pod(release, tmp_path, claims) as pod:
+        pod.await_ready()
+        pod.terminate()
+        eventually(lambda: not pod.passes("readiness"))
+        assert pod.passes("liveness")
+        assert Stub(pod.target).forward(0, torch.ones(1, 64)).shape == (1, 64)
+
+
+def test_mutual_tls_with_a_token_of_ones_own(release, from_volume, model, tmp_path):
+    values, claims = from_volume
+    authority = Authority(tmp_path, "authority")
+    cert, key = authority.issue("server")
+    caller_cert, caller_key = authority.issue("caller")
+    release.add_secret("tls", {"tls.crt": cert.read_text(), "tls.key": key.read_text()})
+    release.add_secret("ca", {"ca.crt": authority.file.read_text(), "tls.key": "private"})
+    # As "kubectl create secret --from-file" stores it.
+    release.add_secret("mine", {"token": "my-token\n"})
+    release.apply_on_cpu(
+        **values,
+        auth={"existingSecret": "mine"},
+        tls={"existingSecret": "tls", "clientCaSecret": "ca"},
+        shutdown={"delaySeconds": 0},
+    )
+    trust = f"--tls_ca_file={authority.file}", "--tls_server_name=localhost"
+    identity = f"--tls_cert_file={caller_cert}", f"--tls_key_file={caller_key}"
+    with Pod(release, tmp_path, claims) as pod:
+        pod.await_ready()
+        assert verify(pod, model, *trust, *identity, token="my-token").returncode == 0
+        assert "UNAUTHENTICATED" in verify(pod, model, *trust, *identity).stderr
+        assert "UNAVAILABLE" in verify(pod, model, *trust, token="my-token").stderr
+        assert pod.run("ls", "/client-ca").stdout == "ca.crt\n"
+        pod.terminate()
+        assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0
