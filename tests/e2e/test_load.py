@@ -7,7 +7,7 @@ from collections import Counter
 import grpc
 import torch
 from grpc import StatusCode
-from harness import DTYPES, Server, Stub, await_true, failure, from_message, request
+from harness import DTYPES, TIMEOUT, Server, Stub, await_true, failure, from_message, request
 from scripted_device import GO, ScriptedServer
 
 MIB = 1 << 20
@@ -22,6 +22,13 @@ def start(server, x, layer=0, **options):
     call = server.stub.ForwardDense.future(request(layer, x), **options)
     await_true(lambda: server.metric("queue_bytes") > before)
     return call
+
+
+def forward_and_settle(server, x):
+    """A reply can leave the queue after its caller has it, which would hide start()'s admission."""
+    result = server.forward(0, x)
+    await_true(lambda: server.metric("queue_bytes") == 0)
+    return result
 
 
 def test_sheds_twenty_times_its_budget_and_answers_the_rest(small_model):
@@ -76,17 +83,21 @@ def test_outlives_more_uploads_than_grpcs_buffers_hold(small_model):
             else:
                 # gRPC also closes connections that have no call, and one may just be starting.
                 assert call.code() in (StatusCode.RESOURCE_EXHAUSTED, StatusCode.UNAVAILABLE)
-        assert torch.equal(Stub(server.target).forward(0, x), expected)
+        # gRPC 1.83 turns new connections away for a few seconds more.
+        call = Stub(server.target).ForwardDense(message, timeout=TIMEOUT, wait_for_ready=True)
+        assert torch.equal(from_message(call.tensor), expected)
 
 
 def test_one_token_waits_only_for_the_slice_on_the_device(small_model):
     large = torch.randn(8192, 96)
     with ScriptedServer(small_model, "--max_batch_tokens=2048") as server:
-        expected = server.forward(0, large)
+        expected = forward_and_settle(server, large)
         server.hold()
         calls = [start(server, large) for _ in range(3)]
+        large_bytes = server.metric("queue_bytes")
         for batches_done in range(0, 8, 2):
             server.await_batches(batches_done + 1)
+            await_true(lambda: server.metric("queue_bytes") == large_bytes)
             small = start(server, X[:1], layer=batches_done % 3)
             server.order(GO)
             assert server.await_batches(batches_done + 2)[-2:] == [2048, 1]
@@ -112,7 +123,7 @@ def test_an_expired_call_leaves_while_a_batch_runs(small_model):
 
 def test_one_members_cancel_or_overflow_leaves_the_rest_of_its_batch_right(small_model):
     with ScriptedServer(small_model) as server:
-        expected = server.forward(0, X)
+        expected = forward_and_settle(server, X)
         server.hold()
         first = start(server, X)
         before, cancelled, overflowing, after = (
