@@ -2,7 +2,7 @@
 #   docker build -t glm-offload:0.1.0-cpu --target cpu .
 #   docker build --target test .                             the C++ tests, on the image's libraries
 
-# Any Debian or Ubuntu image that has libcivetweb, and any image that has /bin/micromamba.
+# Replace these with any Debian 13, and any image that has /bin/micromamba.
 ARG BASE_IMAGE=docker.io/library/debian:trixie-20261123-slim
 ARG MICROMAMBA_IMAGE=docker.io/mambaorg/micromamba:2.9.0
 

@@ -126,6 +126,7 @@ prometheusRule:
   enabled: false
   # The 99th percentile above which the latency alert fires.
   latencySeconds: 0.1
+  # Added to those of serviceMonitor.
   labels: {}
 
 # A ConfigMap for Grafana's dashboard sidecar.
