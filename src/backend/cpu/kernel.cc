@@ -36,6 +36,16 @@ struct WidenedFma {
   using Input = float;
   static Input Pack(Bf16 value) { return ToFloat(value); }
 
+  // ToBf16 of each lane of both, as pairs.
+  static HWY_INLINE hn::Vec<Pairs> RoundToPairs(Vector first, Vector second) {
+    // Adding 2^16 times a value rounds its last 16 bits away, to nearest even.
+    const auto round = [](Vector x) HWY_ATTR {
+      const Vector sum = hn::Mul(x, hn::Set(Floats(), 65537.0F));
+      return hn::BitCast(Pairs(), hn::NegMulAdd(x, hn::Set(Floats(), 65536.0F), sum));
+    };
+    return hn::Or(hn::ShiftRight<16>(round(first)), round(second));
+  }
+
   template <int kTokens>
   static HWY_INLINE void Step(const uint32_t* pairs, const Input* input,
                               Vector (&sums)[kTokens][kTileVectors]) {
@@ -65,6 +75,13 @@ struct WidenedFma {
 struct PairDot {
   using Input = Bf16;
   static Input Pack(Bf16 value) { return value; }
+
+  static HWY_INLINE hn::Vec<Pairs> RoundToPairs(Vector first, Vector second) {
+    __m512i halves;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first.raw), "v"(second.raw));
+    const auto order = hn::Mul(hn::Iota(Pairs(), 0), hn::Set(Pairs(), 0x10001));
+    return {_mm512_permutexvar_epi16(hn::Add(order, hn::Set(Pairs(), kLanes << 16)).raw, halves)};
+  }
 
   template <int kTokens>
   static HWY_INLINE void Step(const uint32_t* pairs, const Input* input,
@@ -147,6 +164,7 @@ HWY_NOINLINE void MultiplyTile(Pass pass, const typename Math::Input* input, flo
 
 #if HWY_TARGET == HWY_SCALAR
 // One lane cannot be cut in two.
+template <typename Math>
 void DecodeBlock(const std::byte* block, uint32_t* pairs) {
   const auto* scales = reinterpret_cast<const float*>(block);
   const auto* codes = reinterpret_cast<const uint8_t*>(scales + kGroupRows);
@@ -167,18 +185,8 @@ HWY_INLINE Codes ToHalves(Codes codes) {
   return hn::And(hn::ShiftRight<1>(codes), hn::Set(hn::DFromV<Codes>(), int16_t(0xbf80)));
 }
 
-// The bits of ToBf16(halves * scale), in the high half of each lane.
-template <typename Halves>
-HWY_INLINE hn::Vec<Pairs> ToWeights(Halves halves, Vector scale) {
-  const Floats d;
-  const Vector exact =
-      hn::Mul(hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves)), scale);
-  // Adding 2^16 times the value rounds its last 16 bits away, to nearest even.
-  const Vector shifted = hn::Mul(exact, hn::Set(d, 65537.0F));
-  return hn::BitCast(Pairs(), hn::NegMulAdd(exact, hn::Set(d, 65536.0F), shifted));
-}
-
 // Decodes a block to pairs of bf16, exactly as the checkpoint reader would.
+template <typename Math>
 HWY_NOINLINE void DecodeBlock(const std::byte* block, uint32_t* pairs) {
   const hn::Repartition<int16_t, Floats> whole;
   const hn::Half<decltype(whole)> half;
@@ -197,9 +205,11 @@ HWY_NOINLINE void DecodeBlock(const std::byte* block, uint32_t* pairs) {
       const auto even = ToHalves(hn::ShiftLeft<8>(both));
       const auto odd = ToHalves(both);
       const auto store = [&](int at, auto first, auto second) HWY_ATTR {
-        hn::Store(
-            hn::Or(hn::ShiftRight<16>(ToWeights(first, scales[at])), ToWeights(second, scales[at])),
-            Pairs(), pairs + at * kLanes);
+        const hn::Rebind<hwy::float16_t, Floats> f16;
+        hn::Store(Math::RoundToPairs(
+                      hn::Mul(hn::PromoteTo(Floats(), hn::BitCast(f16, first)), scales[at]),
+                      hn::Mul(hn::PromoteTo(Floats(), hn::BitCast(f16, second)), scales[at])),
+                  Pairs(), pairs + at * kLanes);
       };
       store(v, hn::LowerHalf(half, even), hn::LowerHalf(half, odd));
       store(v + 1, hn::UpperHalf(half, even), hn::UpperHalf(half, odd));
@@ -222,7 +232,8 @@ void Multiply(const Group& group, const PackedInput& input, float* sums) {
               reinterpret_cast<const char*>(chunk + chunk_bytes),
               CeilDiv(chunk_bytes / (kChunkCols / 2), tiles)};
     for (int64_t block = 0; group.fp8 && block * kFp8ScaleCols < pass.cols; ++block) {
-      DecodeBlock(chunk + block * kBlockBytes, decoded + block * kFp8ScaleCols / 2 * kGroupRows);
+      DecodeBlock<Math>(chunk + block * kBlockBytes,
+                        decoded + block * kFp8ScaleCols / 2 * kGroupRows);
     }
     for (int64_t tile = 0, token = 0; tile < tiles; ++tile) {
       // Even tiles: a last one with few tokens would wait on the multiplier's latency.
