@@ -144,6 +144,7 @@ class RunningServer final : public GrpcServer {
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Options& options,
                                                               ServerState& state,
                                                               Reporter& reporter) {
+  wire::SkipDeadlockDetection();
   auto server = std::make_unique<RunningServer>();
   RETURN_IF_ERROR(server->Listen(options, state, reporter));
   return server;

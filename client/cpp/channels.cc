@@ -39,7 +39,9 @@ Channels::Channels(std::string target, const ClientOptions& options,
     : target_(std::move(target)),
       options_(options),
       credentials_(std::move(credentials)),
-      balanced_(std::max(options.connections, 1)) {}
+      balanced_(std::max(options.connections, 1)) {
+  wire::SkipDeadlockDetection();
+}
 
 absl::Status Channels::Use(int index, absl::FunctionRef<absl::Status(const Channel&)> call) {
   Channel channel;
@@ -55,17 +57,6 @@ absl::Status Channels::Use(int index, absl::FunctionRef<absl::Status(const Chann
   return call(Unbalanced());
 }
 
-absl::Status Channels::Ask(int index, const char* method,
-                           const google::protobuf::MessageLite& request,
-                           google::protobuf::MessageLite& reply, Patience& patience) {
-  return Use(index, [&](const Channel& channel) {
-    ASSIGN_OR_RETURN(grpc::ByteBuffer bytes,
-                     GrpcCall(channel, method, token())
-                         .CallOnce(wire::Assemble(request.SerializeAsString(), {}), patience));
-    return wire::Split(wire::Received(bytes).pieces(), {}, reply).status();
-  });
-}
-
 Channels::Channel Channels::Unbalanced() {
   const std::lock_guard lock(mutex_);
   // A new channel resolves the name and connects at once, where a failing one would back off.
@@ -78,6 +69,7 @@ Channels::Channel Channels::NewChannel(bool balanced) const {
   grpc::ChannelArguments arguments;
   arguments.SetServiceConfigJSON(absl::StrCat("{", balanced ? kBalancing : "", kRetries, "}"));
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+
   // A retry holds a reference to the request, not a copy.
   arguments.SetInt(GRPC_ARG_PER_RPC_RETRY_BUFFER_SIZE, INT_MAX);
   arguments.SetMaxReceiveMessageSize(-1);
@@ -95,6 +87,15 @@ Channels::Channel Channels::NewChannel(bool balanced) const {
     arguments.SetSslTargetNameOverride(options_.tls->server_name);
   }
   return grpc::CreateCustomChannel(target_, credentials_, arguments);
+}
+
+absl::Status Ask(const Channels::Channel& channel, const std::string& token, const char* method,
+                 const google::protobuf::MessageLite& request, google::protobuf::MessageLite& reply,
+                 Patience& patience) {
+  ASSIGN_OR_RETURN(grpc::ByteBuffer bytes,
+                   GrpcCall(channel, method, token)
+                       .CallOnce(wire::Assemble(request.SerializeAsString(), {}), patience));
+  return wire::Split(wire::Received(bytes).pieces(), {}, reply).status();
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(

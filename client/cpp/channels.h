@@ -25,16 +25,13 @@ class Channels {
   Channels(std::string target, const ClientOptions& options,
            std::shared_ptr<grpc::ChannelCredentials> credentials);
 
+  const ClientOptions& options() const { return options_; }
   const std::string& token() const { return options_.token; }
   int size() const { return static_cast<int>(balanced_.size()); }
 
   // Returns call(the channel numbered `index`). With no healthy replica it calls any that it can
   // reach: one that is about to shut down still serves, and one that cannot serve says why.
   absl::Status Use(int index, absl::FunctionRef<absl::Status(const Channel&)> call);
-
-  // A call with small messages.
-  absl::Status Ask(int index, const char* method, const google::protobuf::MessageLite& request,
-                   google::protobuf::MessageLite& reply, Patience& patience);
 
   // All its calls go to one server, for as long as that lasts.
   Channel Unbalanced();
@@ -49,6 +46,11 @@ class Channels {
   std::vector<Channel> balanced_;  // Null until used.
   Channel unbalanced_;
 };
+
+// A call with small messages.
+absl::Status Ask(const Channels::Channel& channel, const std::string& token, const char* method,
+                 const google::protobuf::MessageLite& request, google::protobuf::MessageLite& reply,
+                 Patience& patience);
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(
     const ClientOptions& options);

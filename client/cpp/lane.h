@@ -38,7 +38,8 @@ absl::StatusOr<v1::ForwardDenseResponse> CarryAlone(const Channels::Channel& cha
 std::unique_ptr<Lane> NewStreamLane(const Channels::Channel& channel, const std::string& token);
 
 // For chunks of up to kChunkBytes. Fails unless the server is in this network namespace.
-absl::StatusOr<std::unique_ptr<Lane>> OpenSharedMemoryLane(const v1::SharedMemoryTicket& ticket,
+absl::StatusOr<std::unique_ptr<Lane>> OpenSharedMemoryLane(const Channels::Channel& channel,
+                                                           const std::string& token,
                                                            Patience& patience);
 
 }  // namespace glm_offload

@@ -19,13 +19,15 @@ class MappedRegion final : public LeasedRegion {
         fingerprint_(std::move(fingerprint)),
         lease_(channel_, wire::kOpenDeviceRegion, token_) {}
 
-  absl::Status Map(int64_t bytes, Patience& patience) {
+  absl::Status Map(int64_t bytes, bool shared_memory, Patience& patience) {
     v1::OpenDeviceRegionRequest request;
     request.set_size_bytes(bytes);
     ASSIGN_OR_RETURN(grpc::ByteBuffer reply,
                      lease_.Exchange(wire::Assemble(request.SerializeAsString(), {}), patience));
     RETURN_IF_ERROR(wire::Split(wire::Received(reply).pieces(), {}, description_).status());
     ASSIGN_OR_RETURN(mapping_, CudaMapping::Open(description_));
+    // Only for its socket, which is quicker than gRPC.
+    if (shared_memory) Swap(OpenSharedMemoryLane(channel_, token_, patience).value_or(nullptr));
     return absl::OkStatus();
   }
 
@@ -47,9 +49,10 @@ class MappedRegion final : public LeasedRegion {
     chunk.spin = spin_;
     std::unique_ptr<Lane> lane = Swap(nullptr);
     if (lane == nullptr) lane = NewStreamLane(channel_, token_);
-    ASSIGN_OR_RETURN(const v1::ForwardDenseResponse response, lane->Carry(chunk));
-    Swap(std::move(lane));
-    return StatsOf(response);
+    const absl::StatusOr<v1::ForwardDenseResponse> response = lane->Carry(chunk);
+    const bool shared_memory = lane->shares_memory();
+    if (lane->usable()) Swap(std::move(lane));
+    return StatsOf(response, shared_memory);
   }
 
  private:
@@ -82,7 +85,7 @@ absl::StatusOr<std::unique_ptr<DeviceRegion>> LeasedRegion::Open(Target& target,
                                                                  Patience& patience) {
   ASSIGN_OR_RETURN(const v1::ModelInfo* info, target.Pinned(patience));
   auto region = std::make_unique<MappedRegion>(target.channels(), info->weights_fingerprint());
-  RETURN_IF_ERROR(region->Map(bytes, patience));
+  RETURN_IF_ERROR(region->Map(bytes, target.channels().options().shared_memory, patience));
   return region;
 }
 

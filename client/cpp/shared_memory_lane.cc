@@ -5,6 +5,7 @@
 #include "base/status_macros.h"
 #include "client/cpp/lane.h"
 #include "wire/local_socket.h"
+#include "wire/methods.h"
 
 namespace glm_offload {
 namespace {
@@ -70,8 +71,12 @@ class SharedMemoryLane final : public Lane {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lane>> OpenSharedMemoryLane(const v1::SharedMemoryTicket& ticket,
+absl::StatusOr<std::unique_ptr<Lane>> OpenSharedMemoryLane(const Channels::Channel& channel,
+                                                           const std::string& token,
                                                            Patience& patience) {
+  v1::SharedMemoryTicket ticket;
+  RETURN_IF_ERROR(Ask(channel, token, wire::kGetSharedMemoryTicket,
+                      v1::GetSharedMemoryTicketRequest(), ticket, patience));
   auto lane = std::make_unique<SharedMemoryLane>();
   RETURN_IF_ERROR(lane->Open(ticket, patience));
   return lane;

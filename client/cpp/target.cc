@@ -34,7 +34,9 @@ absl::StatusOr<v1::ModelInfo> Target::GetModelInfo(Patience& patience) {
     request.set_weights_fingerprint(fingerprint_);
   }
   v1::ModelInfo info;
-  RETURN_IF_ERROR(channels_.Ask(0, wire::kGetModelInfo, request, info, patience));
+  RETURN_IF_ERROR(channels_.Use(0, [&](const Channels::Channel& channel) {
+    return Ask(channel, channels_.token(), wire::kGetModelInfo, request, info, patience);
+  }));
   {
     const std::lock_guard lock(mutex_);
     if (fingerprint_.empty()) fingerprint_ = info.weights_fingerprint();
@@ -97,10 +99,7 @@ absl::StatusOr<CallStats> Target::Send(Chunk chunk) {
   } else if (lane != nullptr && lane->usable()) {
     slots_[slot].idle.push_back(std::move(lane));
   }
-  RETURN_IF_ERROR(response.status());
-  CallStats stats = StatsOf(*response);
-  stats.shared_memory = shared_memory;
-  return stats;
+  return StatsOf(response, shared_memory);
 }
 
 absl::StatusOr<v1::ForwardDenseResponse> Target::CarryOnLane(int slot, const Chunk& chunk,
@@ -118,14 +117,11 @@ absl::StatusOr<v1::ForwardDenseResponse> Target::CarryOnLane(int slot, const Chu
 
 std::unique_ptr<Lane> Target::TrySharedMemory(int slot, Patience& patience) {
   if (const std::lock_guard lock(mutex_); absl::Now() < next_try_to_share_) return nullptr;
-  v1::SharedMemoryTicket ticket;
-  if (channels_
-          .Ask(slot, wire::kGetSharedMemoryTicket, v1::GetSharedMemoryTicketRequest(), ticket,
-               patience)
-          .ok()) {
-    absl::StatusOr<std::unique_ptr<Lane>> lane = OpenSharedMemoryLane(ticket, patience);
-    if (lane.ok()) return *std::move(lane);
-  }
+  absl::StatusOr<std::unique_ptr<Lane>> lane;
+  const auto open = [&](const Channels::Channel& channel) {
+    return (lane = OpenSharedMemoryLane(channel, channels_.token(), patience)).status();
+  };
+  if (channels_.Use(slot, open).ok()) return *std::move(lane);
   const bool refused = patience.Check().ok();
   const std::lock_guard lock(mutex_);
   if (refused) next_try_to_share_ = absl::Now() + kPauseAfterNoSharing;
@@ -141,9 +137,12 @@ Target::Lanes Target::TakeIdleLanes() {
   return lanes;
 }
 
-CallStats StatsOf(const v1::ForwardDenseResponse& response) {
-  return {absl::Seconds(response.queue_seconds()), absl::Seconds(response.compute_seconds()),
-          response.batch_tokens()};
+absl::StatusOr<CallStats> StatsOf(const absl::StatusOr<v1::ForwardDenseResponse>& response,
+                                  bool shared_memory) {
+  RETURN_IF_ERROR(response.status());
+  return CallStats{absl::Seconds(response->queue_seconds()),
+                   absl::Seconds(response->compute_seconds()), response->batch_tokens(),
+                   shared_memory};
 }
 
 }  // namespace glm_offload

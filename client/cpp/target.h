@@ -47,6 +47,7 @@ class Target {
   std::vector<Slot> slots_;
 };
 
-CallStats StatsOf(const v1::ForwardDenseResponse& response);
+absl::StatusOr<CallStats> StatsOf(const absl::StatusOr<v1::ForwardDenseResponse>& response,
+                                  bool shared_memory);
 
 }  // namespace glm_offload

@@ -1,6 +1,14 @@
 #include "wire/grpc_transport.h"
 
+#include "absl/synchronization/mutex.h"
+
 namespace glm_offload::wire {
+
+void SkipDeadlockDetection() {
+#ifdef NDEBUG
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#endif
+}
 
 Received::Received(grpc::ByteBuffer& buffer) {
   buffer_.Swap(&buffer);

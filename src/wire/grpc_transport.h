@@ -11,6 +11,10 @@
 
 namespace glm_offload::wire {
 
+// Debian's Abseil keeps its debugging default, and checks every lock that gRPC takes against a
+// graph under one global lock. A release build of ours turns that off, as one of Abseil would.
+void SkipDeadlockDetection();
+
 // Takes a received message's slices, and keeps `pieces` valid.
 class Received {
  public:

@@ -13,7 +13,8 @@ class CopyingBackend final : public Backend {
  public:
   CopyingBackend(std::unique_ptr<Backend> cpu, int64_t hidden)
       : cpu_(std::move(cpu)), info_(cpu_->info()), row_(hidden * sizeof(Bf16)) {
-    info_.description = "copying";
+    // Not "cpu", for which the server and the client keep their hands off the cores.
+    info_.device = info_.description = "copying";
   }
 
   const BackendInfo& info() const override { return info_; }

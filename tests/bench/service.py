@@ -56,7 +56,7 @@ def measure(options: Options) -> Results:
             OURS_SHARED: lambda: {"": call.cli(server.target, shared_memory=True)},
         }
         if device == "cuda":
-            region = call.cli(server.target, "--device_region")
+            region = call.cli(server.target, "--device_region", shared_memory=True)
             starters["Ours, device region"] = lambda: {"": region}
         contest.enter(starters, options.only)
         for case in options.cases([*map(Case, SIZES[device]), CROWD]):
