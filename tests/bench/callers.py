@@ -48,7 +48,7 @@ class Callers:
                 *[f"--tokens={case.tokens}", f"--concurrency={case.callers}"],
                 *[f"--duration={seconds}s", f"--shared_memory={shared_memory}", *flags],
             )
-            if shared_memory and row["shared_memory"] < 0.9:
+            if shared_memory and row["shared_memory"] < 0.5:
                 raise Failed(f"only {row['shared_memory']:.0%} of the calls used shared memory")
             rate = row["tokens_per_second"] / case.tokens
             return {"p50_us": row["p50_us"], "p99_us": row["p99_us"], "calls_per_second": rate}

@@ -11,7 +11,7 @@ from stubs import BIN
 
 HERE = Path(__file__).resolve().parent
 TOOLS = BIN.resolve().parent / "tests"
-TIMEOUT = 300
+TIMEOUT = 60
 
 
 class Missing(Exception):

@@ -34,6 +34,9 @@ class TritonCaller {
     input.add_shape(rows.tokens);
     input.add_shape(rows.hidden);
     request_.mutable_output()->set_name("output");
+    // gRPC 1.51 now and then fails to open one of several connections at once.
+    stream_context_.set_wait_for_ready(true);
+    stream_context_.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
     if (options.stream) stream_ = stub_.ModelStreamInfer(&stream_context_);
   }
 

@@ -2,13 +2,18 @@
 
 import queue
 import random
+import re
+import socket
 from collections import Counter
+from pathlib import Path
 
 import grpc
+import pytest
 import torch
 from grpc import StatusCode
 from harness import DTYPES, TIMEOUT, Server, Stub, await_true, failure, from_message, request
 from scripted_device import GO, ScriptedServer
+from stubs import SERVICE
 
 MIB = 1 << 20
 X = torch.randn(2, 96)
@@ -61,7 +66,7 @@ def test_sheds_twenty_times_its_budget_and_answers_the_rest(small_model):
 
 def test_sheds_a_request_that_exceeds_grpcs_buffers_and_refuses_compression(small_model):
     with Server(small_model, "--max_request_mib=1", "--max_transport_mib=16") as server:
-        send = server.stub.channel.unary_unary("/glm_offload.v1.DenseLayerService/ForwardDense")
+        send = server.stub.channel.unary_unary(f"/{SERVICE}/ForwardDense")
         assert failure(send, bytes(200 * MIB))[0] == StatusCode.RESOURCE_EXHAUSTED
         stub = Stub(server.target)
         zeros = request(0, torch.zeros(100, 96))
@@ -69,6 +74,26 @@ def test_sheds_a_request_that_exceeds_grpcs_buffers_and_refuses_compression(smal
         assert code == StatusCode.UNIMPLEMENTED
         assert "gzip" in details
         assert stub.forward(0, X).shape == X.shape
+
+
+def test_refuses_an_oversized_request_by_its_first_five_bytes(small_server):
+    maps = Path(f"/proc/{small_server.process.pid}/maps").read_text()
+    if tuple(map(int, re.findall(r"libgrpc\+\+\.so\.(\d+)\.(\d+)", maps)[0])) < (1, 83):
+        pytest.skip("this gRPC reads a whole message before it looks at its size")
+
+    def frame(kind, flags, stream, body=b""):
+        return len(body).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + body
+
+    headers = {":method": "POST", ":scheme": "http", ":path": f"/{SERVICE}/ForwardDense"}
+    headers |= {":authority": "server", "content-type": "application/grpc", "te": "trailers"}
+    literals = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in headers.items()).encode()
+    with socket.create_connection(small_server.target.split(":"), TIMEOUT) as connection:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0))
+        connection.sendall(frame(1, 4, 1, literals) + frame(0, 0, 1, (1024 * MIB).to_bytes(5)))
+        received = b""
+        while b"larger than max" not in received:
+            assert (more := connection.recv(4096)), received
+            received += more
 
 
 def test_outlives_more_uploads_than_grpcs_buffers_hold(small_model):
