@@ -58,6 +58,9 @@ struct BackendInfo {
   // With fewer rows waiting, overlapping their copies gains less than merging them with later ones.
   int64_t min_rows_to_overlap = 0;
   bool batch_invariant = true;
+  // With fewer rows waiting, a batch takes so much longer than a round trip that the callers who
+  // were just answered are worth waiting for.
+  int64_t min_rows_not_to_linger = 0;
 };
 
 struct DeviceMemory {

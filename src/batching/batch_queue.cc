@@ -6,6 +6,12 @@
 #include "absl/strings/str_cat.h"
 
 namespace glm_offload {
+namespace {
+
+constexpr int kBatchTimesPerLinger = 4;
+constexpr absl::Duration kLongestLinger = absl::Milliseconds(4);
+
+}  // namespace
 
 BatchQueue::BatchQueue(Backend& backend, Options options)
     : backend_(backend),
@@ -71,6 +77,7 @@ void BatchQueue::StartBatches(Lock& lock) {
   while (MayStartBatch()) {
     Flight formed = FormBatch();
     if (formed.jobs.empty()) continue;
+    expected_requests_ = 0;
     // In the list already, since starting it may be what hangs.
     Flight& flight = flights_.emplace_back(std::move(formed));
     lock.unlock();
@@ -84,7 +91,9 @@ void BatchQueue::StartBatches(Lock& lock) {
 
 bool BatchQueue::MayStartBatch() const {
   if (waiting_.empty()) return false;
-  if (flights_.empty()) return true;
+  if (flights_.empty()) {
+    return waiting_.size() >= expected_requests_ || waiting_rows_ >= info_.min_rows_not_to_linger;
+  }
   return std::ssize(flights_) < info_.max_batches_in_flight &&
          waiting_rows_ >= info_.min_rows_to_overlap && flights_.back().status == absl::OkStatus();
 }
@@ -205,11 +214,27 @@ void BatchQueue::FinishBatches() {
         to_report_.push_back(std::move(flight.jobs[i]));
       }
     }
+    const absl::Duration batch_time = finished - flight.started;
     flights_.pop_front();
+    // Otherwise callers in a loop would settle into two groups, which take turns.
+    const size_t callers = waiting_.size() + to_report_.size();
+    const bool linger = callers > 1 && waiting_rows_ < info_.min_rows_not_to_linger;
+    if (linger) expected_requests_ = callers;
     // The device gets its next batch before anyone gets a reply.
     StartBatches(lock);
     UnlockAndReport(lock);
+    if (linger) Linger(batch_time, lock);
   }
+}
+
+void BatchQueue::Linger(absl::Duration batch_time, Lock& lock) {
+  const absl::Duration limit = std::min(batch_time / kBatchTimesPerLinger, kLongestLinger);
+  lock.lock();
+  flight_started_.wait_for(lock, absl::ToChronoNanoseconds(limit),
+                           [&] { return !flights_.empty() || stopping_; });
+  expected_requests_ = 0;
+  StartBatches(lock);
+  UnlockAndReport(lock);
 }
 
 void BatchQueue::UnlockAndReport(Lock& lock) {

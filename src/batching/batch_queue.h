@@ -1,8 +1,9 @@
 // Merges and slices requests into batches for a backend.
 //
-// There is no timer: a request that finds the device idle starts at once, on the thread that
+// A request that finds the device idle starts at once, on the thread that
 // submits it, and whatever queues meanwhile for a layer becomes that layer's next batch. Requests
-// take turns slice by slice, and after each full batch the shortest ones go first.
+// take turns slice by slice, and after each full batch the shortest ones go first. Only after a
+// slow batch with several callers about does the next one wait a moment for them.
 #pragma once
 
 #include <condition_variable>
@@ -100,6 +101,7 @@ class BatchQueue {
   void RefuseFromNowOn(const absl::Status& status);
   void Fail(const absl::Status& error, Lock& lock);
   void FinishBatches();
+  void Linger(absl::Duration batch_time, Lock& lock);
   void UnlockAndReport(Lock& lock);
 
   Backend& backend_;
@@ -117,6 +119,7 @@ class BatchQueue {
   int64_t finished_ = 0;
   bool starting_ = false;  // A thread is inside StartBatches.
   bool shortest_go_next_ = false;
+  size_t expected_requests_ = 0;  // While lingering.
   absl::Status refusal_;
   bool failed_ = false;
   bool stopping_ = false;

@@ -21,10 +21,12 @@ class Queue : public testing::Test {
  protected:
   static constexpr int kStretch = 128;
 
-  void Open(int in_flight = 1, int64_t min_rows_to_overlap = 0) {
+  void Open(int in_flight = 1, int64_t min_rows_to_overlap = 0,
+            int64_t min_rows_not_to_linger = 0) {
     backend_.emplace(BackendInfo{.max_batch_rows = kMaxRows,
                                  .max_batches_in_flight = in_flight,
-                                 .min_rows_to_overlap = min_rows_to_overlap});
+                                 .min_rows_to_overlap = min_rows_to_overlap,
+                                 .min_rows_not_to_linger = min_rows_not_to_linger});
     queue_.emplace(*backend_,
                    BatchQueue::Options{.hidden = 1,
                                        .now = [this] { return At(seconds_); },
@@ -129,6 +131,28 @@ TEST_F(Queue, OverlapsBatchesOnlyWhenEnoughRowsWait) {
   EXPECT_THAT(Started(), ElementsAre("0: a1"));
   Submit(0, 40);
   EXPECT_THAT(Started(), ElementsAre("0: a1", "0: b3 c7", "0: c10"));
+}
+
+TEST_F(Queue, LingersForACallerThatWasJustAnswered) {
+  Open(/*in_flight=*/1, /*min_rows_to_overlap=*/0, /*min_rows_not_to_linger=*/5);
+  std::byte* last = &memory_[('z' - 'a') * kStretch];
+  std::promise<void> called_again;
+  queue_->Submit({.rows = {last, last, 1}, .key = last, .done = [&](const auto&) {
+                    Submit(0, 2);
+                    called_again.set_value();
+                  }});
+  Submit(0, 1);
+  backend_->Allow(1);
+  called_again.get_future().wait();
+  EXPECT_THAT(RunAll(), ElementsAre("0: z1", "0: a1 b2"));
+}
+
+TEST_F(Queue, GoesOnWithoutACallerThatDoesNotReturn) {
+  Open(/*in_flight=*/1, /*min_rows_to_overlap=*/0, /*min_rows_not_to_linger=*/5);
+  Submit(0, 1);
+  Submit(0, 1);
+  seconds_ = 1000;
+  EXPECT_THAT(RunAll(), ElementsAre("0: a1", "0: b1"));
 }
 
 TEST_F(Queue, DropsACancelledRequestAtOnce) {

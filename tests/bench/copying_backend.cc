@@ -15,6 +15,7 @@ class CopyingBackend final : public Backend {
       : cpu_(std::move(cpu)), info_(cpu_->info()), row_(hidden * sizeof(Bf16)) {
     // Not "cpu", for which the server and the client keep their hands off the cores.
     info_.device = info_.description = "copying";
+    info_.min_rows_not_to_linger = 0;
   }
 
   const BackendInfo& info() const override { return info_; }

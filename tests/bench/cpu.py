@@ -20,6 +20,7 @@ TARGETS = {1: 0.85, 4: 0.70, 16: 0.85, 64: 0.85, 256: 0.85}
 # Up to this size a turn is short and noisy, so there are more of them.
 SHORT_TOKENS = 16
 PEERS = ["PyTorch", "oneDNN", "ggml"]
+LIMIT, RATES = "Limit", ["bytes_per_us", "flops_per_us"]
 OURS, OURS_FP8 = "Ours", "Ours, FP8 weights"
 
 # Given the input, returns the call for a layer.
@@ -84,7 +85,20 @@ def starters(
         time(Case(1))  # Waits until it has loaded, which would slow the others.
         return {"": time}
 
+    def limit(case: Case) -> Figures:
+        """Reading the weights once, or doing the arithmetic."""
+        (rates,) = json_lines(TOOLS / "cpu_limits")
+        weights = 3 * hidden * intermediate
+        reading = weights / rates["bytes_per_us"]
+        multiplying = 2 * case.tokens * weights / rates["flops_per_us"]
+        return {
+            "p50_us": max(2 * reading, multiplying),
+            "fp8_us": max(reading, multiplying),
+            **rates,
+        }
+
     return {
+        LIMIT: lambda: {"": limit},
         "PyTorch": lambda: {
             "bf16": timer(plain_torch(layers(torch.bfloat16))),
             "f32": timer(plain_torch(layers(torch.float32))),
@@ -98,8 +112,7 @@ def starters(
 
 @torch.inference_mode()
 def measure(options: Options) -> Results:
-    (limits,) = json_lines(TOOLS / "cpu_limits")
-    torch.set_num_threads(limits["threads"])
+    torch.set_num_threads(json_lines(TOOLS / "cpu_limits")[0]["threads"])
     sizes = options.tokens or list(TARGETS)
     models = {}
     failed: dict[str, str] = {}
@@ -112,32 +125,23 @@ def measure(options: Options) -> Results:
                 contest.run(Case(tokens), options.turns + extra_turns)
         models[model] = contest.results()
         failed |= contest.failed
-    # A busy moment must not lower a limit.
-    (again,) = json_lines(TOOLS / "cpu_limits")
-    limits = {name: max(value, again[name]) for name, value in limits.items()}
     onednn = re.findall(r"(?:oneDNN|MKL-DNN) v([\d.]+)", torch.__config__.show())
     peers = f"PyTorch {torch.__version__} with oneDNN {', '.join(onednn)}"
-    return {"limits": limits, "peers": peers, "models": models, "failed": failed}
+    return {"peers": peers, "models": models, "failed": failed}
 
 
-def report_model(model: str, standings: Standings, bandwidth: float, flops: float) -> None:
-    weights = 3 * SHAPES[model][0] * SHAPES[model][1]
-
-    def limit(case: Case, weight_size: int = 2) -> float:
-        return weights * max(weight_size / bandwidth, 2 * case.tokens / flops)
-
-    def share(case: Case, name: str = OURS, weight_size: int = 2) -> float | None:
-        return quotient(limit(case, weight_size), standings.get(name, case))
+def report_model(model: str, standings: Standings) -> None:
+    def share(case: Case, name: str = OURS, limit: str = "p50_us") -> float | None:
+        return quotient(standings.get(LIMIT, case, limit), standings.get(name, case))
 
     if cases := standings.cases:
-        columns: dict[str, Sequence[object]] = {
-            "Tokens": [case.tokens for case in cases],
-            "Limit": [limit(case) / 1000 for case in cases],
-        }
+        columns: dict[str, Sequence[object]] = {"Tokens": [case.tokens for case in cases]}
         for name in standings.names:
             columns[name] = [quotient(standings.get(name, case), 1000) for case in cases]
         columns["Ours, of the limit"] = [number(share(case), ".0%") for case in cases]
-        columns["FP8, of its limit"] = [number(share(case, OURS_FP8, 1), ".0%") for case in cases]
+        columns["FP8, of its limit"] = [
+            number(share(case, OURS_FP8, "fp8_us"), ".0%") for case in cases
+        ]
         columns["Best peer / ours"] = [
             number(standings.speed_up(OURS, standings.best(PEERS, case), case), ".2f")
             for case in cases
@@ -159,11 +163,13 @@ def report_model(model: str, standings: Standings, bandwidth: float, flops: floa
 
 
 def report(results: Results) -> None:
-    limits = results["limits"]
-    bandwidth, flops = limits["bytes_per_us"], limits["flops_per_us"]
-    print(
-        f"\n{limits['threads']} threads read {bandwidth / 1000:.0f} GB/s and multiply at "
-        f"{flops / 1000:,.0f} GFLOP/s. {results['peers']}."
-    )
+    rows = [row for contest in results["models"].values() for row in contest["rows"]]
+    if limits := [row for row in rows if row["contender"] == LIMIT]:
+        bandwidth, flops = ([row[rate] / 1000 for row in limits] for rate in RATES)
+        print(
+            f"\n{limits[0]['threads']:.0f} threads read {min(bandwidth):.0f} to {max(bandwidth):.0f} "
+            f"GB/s and multiply at {min(flops):,.0f} to {max(flops):,.0f} GFLOP/s."
+        )
+    print(f"{results['peers']}.")
     for model, contest in results["models"].items():
-        report_model(model, Standings(contest), bandwidth, flops)
+        report_model(model, Standings(contest))

@@ -29,23 +29,24 @@ constexpr int64_t kSteps = 2'000'000;
 
 volatile float sink;
 
-// The best of several runs of work(thread) on all threads, in microseconds.
-double Fastest(ThreadPool& pool, absl::FunctionRef<void(int64_t)> work) {
-  absl::Duration best = absl::InfiniteDuration();
-  // Long enough to outlast a busy neighbour on a shared machine.
-  for (int run = 0; run < 60; ++run) {
+// The median of a few runs of work(thread) on all threads, in microseconds. The benchmark takes
+// turns between this program and the contenders, since a shared machine's speed drifts.
+double Median(ThreadPool& pool, absl::FunctionRef<void(int64_t)> work) {
+  absl::Duration times[3];
+  for (absl::Duration& time : times) {
     const absl::Time start = absl::Now();
     pool.ForEach(pool.size(), [&](int64_t task, int) { work(task); });
-    best = std::min(best, absl::Now() - start);
+    time = absl::Now() - start;
   }
-  return absl::ToDoubleMicroseconds(best);
+  std::ranges::sort(times);
+  return absl::ToDoubleMicroseconds(times[1]);
 }
 
 template <int kStreams>
 double BytesPerMicrosecond(ThreadPool& pool, const std::byte* memory, int64_t bytes) {
   // An odd count, so that the streams do not compete for the same cache sets.
   const int64_t count = (bytes / kVectorBytes / pool.size() / kStreams - 100) | 1;
-  const double time = Fastest(pool, [&](int64_t thread) {
+  const double time = Median(pool, [&](int64_t thread) {
     const Vector* first = reinterpret_cast<const Vector*>(memory) + thread * kStreams * count;
     Vector sums[kStreams] = {};
     for (int64_t i = 0; i < count; ++i) {
@@ -59,7 +60,7 @@ double BytesPerMicrosecond(ThreadPool& pool, const std::byte* memory, int64_t by
 
 template <typename Step>
 double InstructionsPerMicrosecond(ThreadPool& pool, Step step) {
-  const double time = Fastest(pool, [&](int64_t) {
+  const double time = Median(pool, [&](int64_t) {
     const Vector factor = Vector{} + 0.5F * sink / sink;
     Vector sums[kChains];
     for (Vector& sum : sums) sum = factor * sink;

@@ -19,6 +19,9 @@ namespace {
 // Larger batches are no faster a token, and would keep a small call waiting longer.
 constexpr int64_t kDefaultBatchRows = 128;
 
+// From here on, reading the weights once more costs little beside the arithmetic.
+constexpr int64_t kRowsToHideWeights = 48;
+
 struct PackedLayer {
   PackedMatrix gate_up;
   PackedMatrix down;
@@ -37,7 +40,8 @@ class CpuBackend final : public Backend {
     info_ = {.device = "cpu",
              .description = absl::StrFormat("%d threads, %s", pool_.size(), kernel_.name),
              .weight_format = fp8_ ? "fp8" : "bf16",
-             .max_batch_rows = rows};
+             .max_batch_rows = rows,
+             .min_rows_not_to_linger = std::min(rows, kRowsToHideWeights)};
     tasks_.resize(rows);
     prepared_rows_.resize(pool_.size(), std::vector<Bf16>(RoundUp(spec_.hidden, 2)));
   }
