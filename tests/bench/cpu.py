@@ -167,8 +167,9 @@ def report(results: Results) -> None:
     if limits := [row for row in rows if row["contender"] == LIMIT]:
         bandwidth, flops = ([row[rate] / 1000 for row in limits] for rate in RATES)
         print(
-            f"\n{limits[0]['threads']:.0f} threads read {min(bandwidth):.0f} to {max(bandwidth):.0f} "
-            f"GB/s and multiply at {min(flops):,.0f} to {max(flops):,.0f} GFLOP/s."
+            f"\n{limits[0]['threads']:.0f} threads read {min(bandwidth):.0f} to "
+            f"{max(bandwidth):.0f} GB/s and"
+            f" multiply at {min(flops):,.0f} to {max(flops):,.0f} GFLOP/s."
         )
     print(f"{results['peers']}.")
     for model, contest in results["models"].items():

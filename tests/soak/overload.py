@@ -37,10 +37,13 @@ def offer(server: Server, message: bytes, calls: int, expected: bytes | None) ->
     sends = [stub.channel.unary_unary(f"/{SERVICE}/ForwardDense") for stub in stubs]
     start, refused_after = time.perf_counter(), []
     sent = [sends[index % len(sends)].future(message, timeout=600) for index in range(calls)]
+
+    def note_refusal(call: grpc.Future) -> None:
+        if call.exception():
+            refused_after.append(time.perf_counter() - start)
+
     for call in sent:
-        call.add_done_callback(
-            lambda call: call.exception() and refused_after.append(time.perf_counter() - start)
-        )
+        call.add_done_callback(note_refusal)
     codes = Counter(call.code().name for call in sent)
     assert codes.keys() <= {"OK", "RESOURCE_EXHAUSTED", "UNAVAILABLE"}, {
         call.details() for call in sent
