@@ -87,6 +87,26 @@ TEST_P(EachWay, FailsNoCallForAServerThatRestartedBetweenTwo) {
   EXPECT_TRUE(Forward(client_, input).value() == expected);
 }
 
+TEST_P(EachWay, ComputesInADeviceRegionAndGivesItBack) {
+  const auto [input, expected] = replica_.Example(3);
+  const int64_t size = std::ssize(input);
+  ASSERT_OK_AND_ASSIGN(auto region, client_.OpenDeviceRegion(kLimit));
+  ASSERT_OK(region->Write(0, input));
+  EXPECT_THAT(client_.ForwardDense(CallOf(input), *region, 0, 8),
+              FailsWith(StatusCode::kInvalidArgument, "offset"));
+  ASSERT_OK_AND_ASSIGN(const CallStats stats,
+                       client_.ForwardDense(CallOf(input), *region, 0, size));
+  EXPECT_EQ(stats.shared_memory, GetParam() == Way::kSharedMemory);
+  Bytes output(size);
+  ASSERT_OK(region->Read(size, absl::MakeSpan(output)));
+  EXPECT_TRUE(output == expected);
+
+  EXPECT_THAT(client_.OpenDeviceRegion(1), FailsWith(StatusCode::kResourceExhausted, "no room"));
+  region.reset();
+  while (!client_.OpenDeviceRegion(kLimit).ok()) {
+  }
+}
+
 TEST_P(EachWay, RunsAsynchronousCallsAtOnce) {
   constexpr int kCalls = 20;
   std::vector<std::pair<Bytes, Bytes>> examples(kCalls);
