@@ -43,18 +43,14 @@ Channels::Channels(std::string target, const ClientOptions& options,
   wire::SkipDeadlockDetection();
 }
 
-absl::Status Channels::Use(int index, absl::FunctionRef<absl::Status(const Channel&)> call) {
+Channels::Channel Channels::BalancedUnlessFailing(int index) {
   Channel channel;
   {
     const std::lock_guard lock(mutex_);
     if (balanced_[index] == nullptr) balanced_[index] = NewChannel(/*balanced=*/true);
     channel = balanced_[index];
   }
-  if (!IsFailing(channel)) {
-    absl::Status status = call(channel);
-    if (!absl::IsUnavailable(status)) return status;
-  }
-  return call(Unbalanced());
+  return IsFailing(channel) ? nullptr : channel;
 }
 
 Channels::Channel Channels::Unbalanced() {

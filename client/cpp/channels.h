@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "client/cpp/client.h"
 #include "client/cpp/patience.h"
 
@@ -29,14 +28,23 @@ class Channels {
   const std::string& token() const { return options_.token; }
   int size() const { return static_cast<int>(balanced_.size()); }
 
-  // Returns call(the channel numbered `index`). With no healthy replica it calls any that it can
-  // reach: one that is about to shut down still serves, and one that cannot serve says why.
-  absl::Status Use(int index, absl::FunctionRef<absl::Status(const Channel&)> call);
+  // Returns call(the channel numbered `index`), a StatusOr. With no healthy replica it calls any
+  // that it can reach: one that is about to shut down still serves, and one that cannot serve says
+  // why.
+  template <typename Call>
+  auto Use(int index, Call call) {
+    if (const Channel channel = BalancedUnlessFailing(index)) {
+      auto result = call(channel);
+      if (!absl::IsUnavailable(result.status())) return result;
+    }
+    return call(Unbalanced());
+  }
 
   // All its calls go to one server, for as long as that lasts.
   Channel Unbalanced();
 
  private:
+  Channel BalancedUnlessFailing(int index);
   Channel NewChannel(bool balanced) const;
 
   const std::string target_;

@@ -33,10 +33,12 @@ absl::StatusOr<v1::ModelInfo> Target::GetModelInfo(Patience& patience) {
     const std::lock_guard lock(mutex_);
     request.set_weights_fingerprint(fingerprint_);
   }
-  v1::ModelInfo info;
-  RETURN_IF_ERROR(channels_.Use(0, [&](const Channels::Channel& channel) {
-    return Ask(channel, channels_.token(), wire::kGetModelInfo, request, info, patience);
-  }));
+  const auto ask = [&](const Channels::Channel& channel) -> absl::StatusOr<v1::ModelInfo> {
+    v1::ModelInfo reply;
+    RETURN_IF_ERROR(Ask(channel, channels_.token(), wire::kGetModelInfo, request, reply, patience));
+    return reply;
+  };
+  ASSIGN_OR_RETURN(v1::ModelInfo info, channels_.Use(0, ask));
   {
     const std::lock_guard lock(mutex_);
     if (fingerprint_.empty()) fingerprint_ = info.weights_fingerprint();
@@ -52,10 +54,9 @@ absl::StatusOr<v1::ModelInfo> Target::GetModelInfo(Patience& patience) {
 }
 
 absl::StatusOr<const v1::ModelInfo*> Target::Pinned(Patience& patience) {
-  while (true) {
-    if (const std::lock_guard lock(mutex_); pinned_) return &*pinned_;
-    RETURN_IF_ERROR(GetModelInfo(patience).status());
-  }
+  if (const std::lock_guard lock(mutex_); pinned_) return &*pinned_;
+  RETURN_IF_ERROR(GetModelInfo(patience).status());
+  return &*pinned_;
 }
 
 absl::StatusOr<CallStats> Target::Send(Chunk chunk) {
@@ -82,10 +83,9 @@ absl::StatusOr<CallStats> Target::Send(Chunk chunk) {
   if (bypass) response = CarryOnLane(slot, chunk, lane);
   const bool lost = bypass && IsReplicasFault(response.status()) && chunk.patience.Check().ok();
   if (!bypass || lost) {
-    const auto alone = [&](const Channels::Channel& channel) {
-      return (response = CarryAlone(channel, channels_.token(), chunk)).status();
-    };
-    channels_.Use(slot, alone).IgnoreError();
+    response = channels_.Use(slot, [&](const Channels::Channel& channel) {
+      return CarryAlone(channel, channels_.token(), chunk);
+    });
   }
   const bool shared_memory = !lost && lane != nullptr && lane->shares_memory();
 
@@ -106,22 +106,18 @@ absl::StatusOr<v1::ForwardDenseResponse> Target::CarryOnLane(int slot, const Chu
                                                              std::unique_ptr<Lane>& lane) {
   if (lane == nullptr) lane = TrySharedMemory(slot, chunk.patience);
   if (lane != nullptr) return lane->Carry(chunk);
-  absl::StatusOr<v1::ForwardDenseResponse> response;
-  const auto on_new_stream = [&](const Channels::Channel& channel) {
+  return channels_.Use(slot, [&](const Channels::Channel& channel) {
     lane = NewStreamLane(channel, channels_.token());
-    return (response = lane->Carry(chunk)).status();
-  };
-  channels_.Use(slot, on_new_stream).IgnoreError();
-  return response;
+    return lane->Carry(chunk);
+  });
 }
 
 std::unique_ptr<Lane> Target::TrySharedMemory(int slot, Patience& patience) {
   if (const std::lock_guard lock(mutex_); absl::Now() < next_try_to_share_) return nullptr;
-  absl::StatusOr<std::unique_ptr<Lane>> lane;
-  const auto open = [&](const Channels::Channel& channel) {
-    return (lane = OpenSharedMemoryLane(channel, channels_.token(), patience)).status();
-  };
-  if (channels_.Use(slot, open).ok()) return *std::move(lane);
+  auto lane = channels_.Use(slot, [&](const Channels::Channel& channel) {
+    return OpenSharedMemoryLane(channel, channels_.token(), patience);
+  });
+  if (lane.ok()) return *std::move(lane);
   const bool refused = patience.Check().ok();
   const std::lock_guard lock(mutex_);
   if (refused) next_try_to_share_ = absl::Now() + kPauseAfterNoSharing;
