@@ -55,10 +55,12 @@ TEST_F(TokenFile, ReadsTheSameHoweverItWasSaved) {
 }
 
 TEST_F(TokenFile, RefusesWhatCannotBeOneHeaderValue) {
-  for (const std::string& text : {std::string("\n"), std::string("a\nb"), std::string(5000, 'a')}) {
+  for (const std::string& text : {std::string("\n"), std::string("a\nb")}) {
     EXPECT_THAT(ReadTokenFile(Write("token", text)),
-                FailsWith(absl::StatusCode::kInvalidArgument, "to hold"));
+                FailsWith(absl::StatusCode::kInvalidArgument, "to hold one token"));
   }
+  EXPECT_THAT(ReadTokenFile(Write("token", std::string(5000, 'a'))),
+              FailsWith(absl::StatusCode::kInvalidArgument, "to hold at most 4096 bytes"));
   EXPECT_THAT(ReadTokenFile(root_ / "absent"), FailsWith(absl::StatusCode::kNotFound, "absent"));
 }
 

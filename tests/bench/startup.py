@@ -5,7 +5,6 @@ layers lie in shards 1 and 38, which are the only ones written.
 """
 
 import json
-import re
 import statistics
 import tempfile
 import time
@@ -63,9 +62,7 @@ def start_once(folder: Path, device: str) -> tuple[float, float]:
     """Returns the seconds until ready, and the peak resident set in MiB."""
     started = time.perf_counter()
     with Server(folder, f"--device={device}") as server:
-        seconds = time.perf_counter() - started
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return seconds, int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
+        return time.perf_counter() - started, server.resident_mib(peak=True)
 
 
 def measure(options: Options) -> Results:

@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
@@ -24,7 +25,7 @@ DEVICE = os.environ.get("GLM_OFFLOAD_TEST_DEVICE", "cpu")
 
 DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 MLP, BLOCK = 1, 2
-TIMEOUT = int(os.environ.get("GLM_OFFLOAD_TEST_TIMEOUT", 240))
+TIMEOUT = 240
 
 
 def to_message(x: torch.Tensor) -> Any:
@@ -174,6 +175,11 @@ class Server:
                 and all(sample.labels.get(key) == str(value) for key, value in labels.items())
             )
         )
+
+    def resident_mib(self, peak: bool = False) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        (kib,) = re.findall(rf"{'VmHWM' if peak else 'VmRSS'}:\s+(\d+)", status)
+        return int(kib) / 1024
 
     def stop(self) -> int:
         """Sends SIGTERM and returns the exit code."""

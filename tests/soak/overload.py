@@ -12,7 +12,6 @@ import grpc
 import torch
 from checkpoint_files import glm_config, random_layer, save_checkpoint
 from harness import Server, Stub, await_true, request
-from memory import resident_mib
 from stubs import SERVICE, pb
 
 MIB = 1 << 20
@@ -68,10 +67,10 @@ def main() -> None:
         model = save_checkpoint(Path(folder), glm_config(HIDDEN, INTERMEDIATE, 1), weights)
         with Server(model, *flags, "--threads=1", f"--max_transport_mib={transport}") as server:
             bound = queue + 2 * transport + BASE_MIB + server.info().weight_bytes / MIB
-            print(f"Before: {resident_mib(server):.0f} MiB, {milliseconds_a_token(server):.2f} ms")
+            print(f"Before: {server.resident_mib():.0f} MiB, {milliseconds_a_token(server):.2f} ms")
 
             def report(case: str, outcome: str) -> None:
-                print(f"{case}: {outcome}; peak {resident_mib(server, peak=True):.0f} MiB")
+                print(f"{case}: {outcome}; peak {server.resident_mib(peak=True):.0f} MiB")
 
             report("One of 1 GiB", offer(server, bytes(1024 * MIB), 1, None))
             for mib in (1, largest // 4, largest):
@@ -88,8 +87,8 @@ def main() -> None:
                 slow.channel.close()
                 await_true(lambda: server.metric("queue_bytes") == 0)
             time.sleep(11)  # An idle server gives its surplus back.
-            print(f"After: {resident_mib(server):.0f} MiB, {milliseconds_a_token(server):.2f} ms")
-            peak = resident_mib(server, peak=True)
+            print(f"After: {server.resident_mib():.0f} MiB, {milliseconds_a_token(server):.2f} ms")
+            peak = server.resident_mib(peak=True)
     print(f"The peak was {peak:.0f} MiB, and the bound is {bound:.0f}.")
     sys.exit(peak > bound)
 

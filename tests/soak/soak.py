@@ -27,7 +27,6 @@ from harness import (
     request,
     row_errors,
 )
-from memory import resident_mib
 from stubs import SERVICE
 from torch.nn.functional import silu
 
@@ -154,7 +153,7 @@ def main() -> None:
                 seeds = range(first_seed, first_seed + CALLERS)
                 totals = sum(pool.map(soak.run, seeds, itertools.repeat(calls)), totals)
                 await_true(lambda: server.metric("queue_bytes") == 0)
-                levels.append(resident_mib(server))
+                levels.append(server.resident_mib())
                 files = len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
                 print(f"{totals.total():7} calls: {levels[-1]:.0f} MiB, {files} open files")
     print("Every call was answered, and none wrongly:", dict(totals))
