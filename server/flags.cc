@@ -27,8 +27,8 @@ ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "The gRPC address: HOST:PORT o
 ABSL_FLAG(std::string, http_listen, "127.0.0.1:9464",
           "The address of /metrics, /healthz and /readyz.");
 ABSL_FLAG(std::string, auth_token_file, "",
-          "A file with the bearer token that callers must send. Without it, the token is "
-          "$GLM_OFFLOAD_TOKEN.");
+          "A file with the bearer tokens that callers may send, one a line, each optionally after "
+          "a name. It is read again when it changes. Without it, the token is $GLM_OFFLOAD_TOKEN.");
 ABSL_FLAG(std::string, tls_cert_file, "", "Turns on TLS, with this PEM certificate chain.");
 ABSL_FLAG(std::string, tls_key_file, "", "The certificate's PEM key.");
 ABSL_FLAG(std::string, tls_client_ca_file, "",
@@ -99,6 +99,15 @@ absl::Status CheckRanges() {
 
 int64_t Bytes(const absl::Flag<int>& mebibytes) { return absl::GetFlag(mebibytes) * kMiB; }
 
+absl::StatusOr<std::string> TokenVariable() {
+  const char* text = std::getenv(kTokenVariable);
+  if (text == nullptr) return "";
+  ASSIGN_OR_RETURN(std::string token, ParseToken(text, kTokenVariable));
+  if (!token.empty()) return token;
+  // A secret that was left empty by mistake must not open the server.
+  return absl::InvalidArgumentError("expected GLM_OFFLOAD_TOKEN to hold one token, or to be unset");
+}
+
 absl::StatusOr<GrpcServer::Options> ReadGrpcOptions() {
   GrpcServer::Options options{.address = absl::GetFlag(FLAGS_listen),
                               .max_request_bytes = Bytes(FLAGS_max_request_mib),
@@ -109,17 +118,14 @@ absl::StatusOr<GrpcServer::Options> ReadGrpcOptions() {
     options.max_transport_bytes =
         std::max({Bytes(FLAGS_max_queue_mib), 4 * options.max_request_bytes, 64 * kMiB});
   }
-  ASSIGN_OR_RETURN(const auto token, FindToken(absl::GetFlag(FLAGS_auth_token_file)));
-  // A secret that was left empty by mistake must not open the server.
-  if (token == "") {
-    return absl::InvalidArgumentError(
-        "expected GLM_OFFLOAD_TOKEN to hold one token, or to be unset");
-  }
-  options.token = token.value_or("");
+  const std::string token_file = absl::GetFlag(FLAGS_auth_token_file);
+  ASSIGN_OR_RETURN(const std::string token, token_file.empty() ? TokenVariable() : std::string());
+  ASSIGN_OR_RETURN(options.keyring,
+                   token_file.empty() ? Keyring::WithToken(token) : Keyring::FromFile(token_file));
   const wire::TlsFiles tls{absl::GetFlag(FLAGS_tls_cert_file), absl::GetFlag(FLAGS_tls_key_file),
                            absl::GetFlag(FLAGS_tls_client_ca_file)};
   if (!(tls.certificate + tls.key + tls.authorities).empty()) options.tls = tls;
-  if (!IsLocalAddress(options.address) && options.token.empty() && tls.authorities.empty() &&
+  if (!IsLocalAddress(options.address) && (token_file + token + tls.authorities).empty() &&
       !absl::GetFlag(FLAGS_allow_unauthenticated)) {
     return absl::InvalidArgumentError(
         "--listen " + options.address +

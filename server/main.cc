@@ -8,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "backend/create_backend.h"
 #include "base/command_line.h"
+#include "base/periodic_thread.h"
 #include "base/status_macros.h"
 #include "base/thread.h"
 #include "checkpoint/watch_loading.h"
@@ -21,6 +22,8 @@ namespace {
 
 // For replies to leave. A thread stuck in the GPU driver must not keep the process alive.
 constexpr absl::Duration kLastMoments = absl::Seconds(2);
+// Two readings revoke a token.
+constexpr absl::Duration kTokenFilePeriod = absl::Milliseconds(400);
 
 // No destructors: other threads still use everything.
 [[noreturn]] void Exit(const absl::Status& status) {
@@ -90,6 +93,8 @@ absl::Status Serve(const Settings& settings, ServerState& state, Reporter& repor
                    std::unique_ptr<HttpServer>& http) {
   const absl::Time start = absl::Now();
   ASSIGN_OR_RETURN(auto grpc, GrpcServer::Start(settings.grpc, state, reporter));
+  const auto refresh = [&] { settings.grpc.keyring->Refresh(); };
+  ASSIGN_OR_RETURN(const auto tokens, PeriodicThread::Start("tokens", kTokenFilePeriod, refresh));
   ASSIGN_OR_RETURN(http, HttpServer::Start(settings.http_address, state, reporter.metrics()));
   spdlog::info("listening: gRPC on {} and HTTP on {}", grpc->address(), http->address());
 

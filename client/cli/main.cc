@@ -94,8 +94,10 @@ absl::StatusOr<ClientOptions> ParseClientOptions() {
                         .timeout = absl::GetFlag(FLAGS_timeout),
                         .weights_fingerprint = absl::GetFlag(FLAGS_fingerprint),
                         .shared_memory = absl::GetFlag(FLAGS_shared_memory)};
-  ASSIGN_OR_RETURN(const auto token, FindToken(absl::GetFlag(FLAGS_auth_token_file)));
-  options.token = token.value_or("");
+  options.token_file = absl::GetFlag(FLAGS_auth_token_file);
+  if (const char* token = std::getenv(kTokenVariable); token && options.token_file.empty()) {
+    ASSIGN_OR_RETURN(options.token, ParseToken(token, kTokenVariable));
+  }
   const TlsOptions tls{absl::GetFlag(FLAGS_tls_ca_file), absl::GetFlag(FLAGS_tls_cert_file),
                        absl::GetFlag(FLAGS_tls_key_file), absl::GetFlag(FLAGS_tls_server_name)};
   if (absl::GetFlag(FLAGS_tls) ||

@@ -1,5 +1,6 @@
 glm_library(client
-  SOURCES chunks.cc client.cc load_balancer.cc target.cc region/cuda_mapping.cc region/mapped_region.cc
+  SOURCES chunks.cc client.cc load_balancer.cc target.cc token_source.cc
+          region/cuda_mapping.cc region/mapped_region.cc
           transport/endpoint.cc transport/shared_memory.cc transport/stream.cc transport/transport_pool.cc
   DEPS glm_tensor glm_messages
   PRIVATE_DEPS glm_wire ${CMAKE_DL_LIBS})

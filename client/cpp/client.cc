@@ -9,7 +9,6 @@
 #include "absl/strings/str_join.h"
 #include "base/cpu_limit.h"
 #include "base/status_macros.h"
-#include "base/token_file.h"
 #include "client/cpp/chunks.h"
 #include "client/cpp/region/mapped_region.h"
 #include "tensor/dtype.h"
@@ -27,6 +26,7 @@ v1::ForwardDenseRequest NewRequest(const DenseCall& call) {
   request.set_layer_idx(call.layer);
   request.set_scope(static_cast<v1::Scope>(call.scope));
   request.set_request_id(call.request_id.substr(0, kMaxRequestIdBytes));
+  request.set_traceparent(call.traceparent.substr(0, kMaxRequestIdBytes));
   request.mutable_tensor()->set_dtype(static_cast<v1::DType>(call.dtype));
   request.mutable_tensor()->mutable_shape()->Add(call.shape.begin(), call.shape.end());
   return request;
@@ -53,11 +53,11 @@ struct Client::Impl {
   explicit Impl(ClientOptions given) : options(std::move(given)), setup(SetUp()) {}
 
   absl::Status SetUp() {
-    ASSIGN_OR_RETURN(options.token, ParseToken(options.token, "the option `token`"));
-    targets.emplace_back(Route{{}, options.target, options.weights_fingerprint}, options,
+    RETURN_IF_ERROR(tokens->Open(options));
+    targets.emplace_back(Route{{}, options.target, options.weights_fingerprint}, options, tokens,
                          transports);
     for (const Route& route : options.routes) {
-      Target& target = targets.emplace_back(route, options, transports);
+      Target& target = targets.emplace_back(route, options, tokens, transports);
       for (const int layer : route.layers) {
         if (!routes.emplace(layer, &target).second) {
           return absl::InvalidArgumentError(
@@ -94,6 +94,7 @@ struct Client::Impl {
 
   ClientOptions options;
   const int chunks_at_once = std::min(options.connections, std::max(AvailableCpus(), 2));
+  const std::shared_ptr<TokenSource> tokens = std::make_shared<TokenSource>();
   TransportPool transports;
   std::deque<Target> targets;
   std::map<int, Target*> routes;

@@ -47,6 +47,9 @@ struct ClientOptions {
   std::optional<TlsOptions> tls;
   std::vector<Route> routes;  // The layers that go elsewhere than `target`.
   bool shared_memory = true;  // With servers on loopback or a Unix socket.
+  // In place of `token`: a file like the server's, which is read again when it changes. Its first
+  // token is used, and the others if a server refuses that.
+  std::string token_file;
 };
 
 struct DenseCall {
@@ -58,6 +61,7 @@ struct DenseCall {
   std::string request_id;                 // The server logs it if the call fails or is slow.
   // Asked every 20 ms, on the thread that runs the call. True ends the call with CANCELLED.
   std::function<bool()> cancelled;
+  std::string traceparent;  // W3C trace context, which the server logs like `request_id`.
 };
 
 // As the server saw the call. For a tensor sent in chunks, the largest of each.

@@ -35,9 +35,7 @@ Health AskHealth(Replica& replica, CallDeadline deadline) {
 absl::StatusOr<std::shared_ptr<Replica>> LoadBalancer::Pick(bool retrying, CallDeadline& deadline) {
   const absl::Duration max_age = retrying ? kCheckPeriodWhileRetrying : kCheckPeriod;
   MutexLock lock(mutex_);
-  if (credentials_ == nullptr) {
-    ASSIGN_OR_RETURN(credentials_, CredentialsFor(options_));
-  }
+  if (credentials_.channel == nullptr) RETURN_IF_ERROR(LoadCredentials(options_, credentials_));
   UpdateReplicas(max_age);
   while (replicas_.empty() && lookup_.valid()) {
     const auto lookup = lookup_;

@@ -27,8 +27,9 @@ struct Replica : Endpoint {
 // Thread-safe.
 class LoadBalancer {
  public:
-  LoadBalancer(std::string target, const ClientOptions& options)
-      : target_(std::move(target)), options_(options) {}
+  LoadBalancer(std::string target, const ClientOptions& options,
+               std::shared_ptr<TokenSource> tokens)
+      : target_(std::move(target)), options_(options), credentials_{std::move(tokens)} {}
   ~LoadBalancer() { stopping_ = true; }
 
   // `retrying` asks for fresher addresses and health.
@@ -52,7 +53,7 @@ class LoadBalancer {
   const ClientOptions& options_;
   std::atomic<bool> stopping_ = false;
   Mutex mutex_;
-  std::shared_ptr<grpc::ChannelCredentials> credentials_ ABSL_GUARDED_BY(mutex_);
+  Credentials credentials_ ABSL_GUARDED_BY(mutex_);
   std::shared_future<absl::StatusOr<wire::Resolution>> lookup_
       ABSL_GUARDED_BY(mutex_);  // If one runs.
   absl::Time looked_up_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

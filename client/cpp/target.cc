@@ -47,7 +47,7 @@ absl::Status Target::Retry(CallDeadline& deadline, bool (*retryable)(const absl:
       CallDeadline attempt_deadline(deadline.expiry(), [&] {
         return !deadline.Check().ok() || (only == nullptr && balancer_.ShouldLeave(*replica));
       });
-      status = attempt(*replica, attempt_deadline);
+      status = TryEachToken(attempt, *replica, attempt_deadline);
       if (status.ok()) {
         balancer_.RecordAnswer(**replica);
         return status;
@@ -68,6 +68,18 @@ absl::Status Target::Retry(CallDeadline& deadline, bool (*retryable)(const absl:
   // If the time ran out among retries, the server's reason says more than that.
   const bool retrying = deadline.expiry() < failed_at + 2 * kMaxBackoff && !IsCancelled(failure);
   return retrying && absl::IsDeadlineExceeded(deadline.Check()) ? failure : deadline.Check();
+}
+
+absl::Status Target::TryEachToken(Attempt attempt, const std::shared_ptr<Replica>& replica,
+                                  CallDeadline& deadline) {
+  for (int refusals = 1;; ++refusals) {
+    const TokenSource::Secret token = tokens_->Current();
+    absl::Status status = attempt(replica, deadline);
+    // Twice round, since other calls move on through the same file.
+    if (!absl::IsUnauthenticated(status) || refusals > 2 * tokens_->ReplaceRefused(token)) {
+      return status;
+    }
+  }
 }
 
 absl::Status Target::AskModelInfo(Replica& replica, v1::ModelInfo& info, CallDeadline& deadline) {

@@ -16,8 +16,10 @@ bool IsTransient(const absl::Status& status);
 // Thread-safe.
 class Target {
  public:
-  Target(const Route& route, const ClientOptions& options, TransportPool& transports)
-      : balancer_(route.target, options),
+  Target(const Route& route, const ClientOptions& options, std::shared_ptr<TokenSource> tokens,
+         TransportPool& transports)
+      : tokens_(std::move(tokens)),
+        balancer_(route.target, options, tokens_),
         transports_(transports),
         fingerprint_(route.weights_fingerprint) {}
 
@@ -39,6 +41,11 @@ class Target {
   absl::StatusOr<CallStats> Send(const Chunk& chunk, CallDeadline& deadline);
 
  private:
+  // Makes the attempt, and again with the file's other tokens while the replica refuses them.
+  absl::Status TryEachToken(Attempt attempt, const std::shared_ptr<Replica>& replica,
+                            CallDeadline& deadline);
+
+  const std::shared_ptr<TokenSource> tokens_;
   LoadBalancer balancer_;
   TransportPool& transports_;
   Mutex mutex_;

@@ -80,7 +80,9 @@ Api DenseLayerApi(ServerState& state, const v1::SharedMemoryTicket* ticket) {
     if (ticket == nullptr) {
       return absl::PermissionDeniedError("this server shares no memory; see --max_shared_mib");
     }
-    return *ticket;
+    v1::SharedMemoryTicket own = *ticket;
+    own.set_caller_secret(caller.credential.ticket_secret);
+    return own;
   };
   return {
       {.path = wire::kForwardDense, .new_protocol = new_protocol},

@@ -12,6 +12,7 @@
 #include "server/api/dense_layer_api.h"
 #include "server/grpc/grpc_service.h"
 #include "server/grpc/listener.h"
+#include "server/grpc/shed_calls.h"
 #include "server/kserve/kserve_api.h"
 #include "server/local/shared_memory_server.h"
 #include "wire/grpc_transport.h"
@@ -69,7 +70,7 @@ void SetConnectionRules(const GrpcServer::Options& options, grpc::ServerBuilder&
 class RunningServer final : public GrpcServer {
  public:
   RunningServer(const Options& options, ServerState& state, Reporter& reporter)
-      : options_(options), context_{options.token, state, reporter} {}
+      : options_(options), context_{*options.keyring, state, reporter} {}
 
   ~RunningServer() override {
     upkeep_.reset();
@@ -82,15 +83,16 @@ class RunningServer final : public GrpcServer {
   absl::Status Listen() {
     ASSIGN_OR_RETURN(listener_, Listener::Open(options_.address, kKeepaliveTimeout));
     if (options_.max_shared_bytes > 0) {
-      ASSIGN_OR_RETURN(
-          shared_memory_,
-          SharedMemoryServer::Start(options_.max_shared_bytes, context_.state, context_.reporter));
+      ASSIGN_OR_RETURN(shared_memory_,
+                       SharedMemoryServer::Start(options_.max_shared_bytes, context_.keyring,
+                                                 context_.state, context_.reporter));
     }
     RETURN_IF_ERROR(StartGrpc());
     SetServing(false);
     const auto upkeep = [this, in_process = server_->InProcessChannel({})] {
       if (kNeedsHeartbeat) SendHeartbeat(in_process);
       DropUnreadRepliesIfQueueIsFull();
+      CountUnclaimedShedCalls();
     };
     ASSIGN_OR_RETURN(upkeep_, PeriodicThread::Start("gRPC upkeep", kUpkeepPeriod, upkeep));
     return listener_->Start([this](int listening_socket, FileDescriptor connection) {
@@ -137,6 +139,13 @@ class RunningServer final : public GrpcServer {
     const int64_t refusals = engine == nullptr ? 0 : engine->refusals();
     if (std::exchange(seen_refusals_, refusals) == refusals) return;
     context_.unread_replies.CancelOlderThan(options_.unread_reply_timeout);
+  }
+
+  // Those that had not reached a handler, or were past it.
+  void CountUnclaimedShedCalls() {
+    for (absl::Status shed; !(shed = TakeShedCall()).ok();) {
+      context_.reporter.RecordRequest({.peer = "unknown"}, shed, {});
+    }
   }
 
   const Options options_;

@@ -14,7 +14,7 @@ class GrpcServer {
  public:
   struct Options {
     std::string address;
-    std::string token;  // Empty admits everyone.
+    std::shared_ptr<Keyring> keyring;
     int64_t max_request_bytes = 0;
     int64_t max_transport_bytes = 0;
     int64_t max_shared_bytes = 0;

@@ -7,10 +7,11 @@
 #include <grpcpp/impl/codegen/server_callback_handlers.h>
 
 #include <atomic>
+#include <mutex>
 
 #include "base/socket_address.h"
-#include "engine/access.h"
 #include "engine/session.h"
+#include "server/grpc/shed_calls.h"
 #include "wire/grpc_transport.h"
 
 namespace glm_offload {
@@ -48,24 +49,41 @@ Caller CallerOf(CallbackServerContext& context) {
 
 // gRPC has told the caller which it was, and does not tell us.
 absl::Status NoRequest() {
-  return absl::CancelledError(
-      "no whole request arrived: it was cancelled, too large, or shed to free gRPC's buffers");
+  return absl::CancelledError("no whole request arrived: it was cancelled or too large");
 }
+
+// Ends a call when its token is revoked.
+class Revocation {
+ public:
+  Revocation(const Caller& caller, grpc_call* call)
+      : callback_(caller.credential.revoked, [call] { Cancel(call); }) {}
+
+ private:
+  static void Cancel(grpc_call* call) {
+    // Cancelling may destroy the reactor, and with it this object, on this thread.
+    grpc_call_ref(call);
+    grpc_call_cancel_with_status(call, GRPC_STATUS_UNAUTHENTICATED,
+                                 std::string(RevokedError().message()).c_str(), nullptr);
+    grpc_call_unref(call);
+  }
+
+  std::stop_callback<std::function<void()>> callback_;
+};
 
 class TensorCall final : public Reactor {
  public:
-  TensorCall(const Method& method, CallbackServerContext& call, const absl::Status& access,
+  TensorCall(const Method& method, grpc_call* call, Caller caller, const absl::Status& access,
              ServiceContext& service)
-      : call_(call.c_call()),
+      : call_(call),
         unread_replies_(service.unread_replies),
-        session_(std::make_shared<Session>(CallerOf(call), service.state, service.reporter)),
+        session_(std::make_shared<Session>(std::move(caller), service.state, service.reporter)),
         protocol_(method.new_protocol()),
         many_requests_(method.many_requests) {
     access.ok() ? StartRead(&request_) : Refuse(access);
   }
 
   void OnReadDone(bool ok) override {
-    if (!ok) return many_requests_ ? Finish(grpc::Status::OK) : Refuse(NoRequest());
+    if (!ok) return FinishBetweenRequests(many_requests_);
     const wire::Received received(request_);
     absl::StatusOr<TensorRequest> request = protocol_->Decode(received.pieces());
     if (!request.ok()) return Refuse(request.status());
@@ -76,15 +94,34 @@ class TensorCall final : public Reactor {
     unread_.reset();
     reply_.Clear();
     pass_.reset();
-    ok ? StartRead(&request_) : Finish(grpc::Status::CANCELLED);
+    ok ? StartRead(&request_) : FinishBetweenRequests(/*may_end=*/true);
   }
 
-  void OnCancel() override { session_->Cancel(); }
+  void OnCancel() override {
+    if (!counted_) CancelSession().IgnoreError();
+  }
   void OnDone() override { delete this; }
 
  private:
+  // Returns why the call has ended.
+  absl::Status CancelSession() {
+    std::call_once(asked_why_, [&] {
+      const bool revoked = session_->caller().credential.revoked.stop_requested();
+      ended_by_server_ = revoked ? RevokedError() : TakeShedCall();
+    });
+    return session_->Cancel(ended_by_server_);
+  }
+
+  // It is no failure if the caller ends a call that `may_end` here.
+  void FinishBetweenRequests(bool may_end) {
+    const absl::Status reason = CancelSession();
+    if (may_end && ended_by_server_.ok()) return Finish(grpc::Status::OK);
+    Refuse(absl::IsCancelled(reason) ? NoRequest() : reason);
+  }
+
   void Send(absl::StatusOr<TensorReply> reply, ServerState::Pass pass) {
     pass_ = std::move(pass);
+    counted_ = !reply.ok() || !many_requests_;
     if (!reply.ok()) return Finish(wire::ToGrpc(reply.status()));
     ByteBuffer bytes =
         wire::Assemble(protocol_->EncodePrefix(std::move(reply->message), reply->data.size()),
@@ -95,6 +132,7 @@ class TensorCall final : public Reactor {
   }
 
   void Refuse(const absl::Status& status) {
+    counted_ = true;
     session_->Refuse(status, protocol_->request_id());
     Finish(wire::ToGrpc(status));
   }
@@ -108,19 +146,27 @@ class TensorCall final : public Reactor {
   ByteBuffer request_;
   ByteBuffer reply_;
   std::optional<UnreadReplies::Entry> unread_;
+  std::atomic<bool> counted_ = false;  // The last request has been, however the call now ends.
+  std::once_flag asked_why_;
+  absl::Status ended_by_server_;
+  const Revocation revocation_{session_->caller(), call_};
 };
 
 class SmallCall final : public Reactor {
  public:
-  SmallCall(const Method& method, Caller caller, const absl::Status& access)
-      : method_(method), caller_(std::move(caller)) {
-    access.ok() ? StartRead(&request_) : Finish(wire::ToGrpc(access));
+  SmallCall(const Method& method, grpc_call* call, Caller caller, const absl::Status& access,
+            Reporter& reporter)
+      : method_(method),
+        caller_(std::move(caller)),
+        reporter_(reporter),
+        revocation_(caller_, call) {
+    access.ok() ? StartRead(&request_) : Refuse(access);
   }
 
   void OnReadDone(bool ok) override {
     absl::StatusOr<SmallReply> reply =
         ok ? method_.answer(wire::Received(request_).pieces(), caller_) : NoRequest();
-    if (!reply.ok()) return Finish(wire::ToGrpc(reply.status()));
+    if (!reply.ok()) return Refuse(reply.status());
     ByteBuffer bytes = wire::Assemble(reply->bytes, {});
     reply_.Swap(&bytes);
     lease_ = std::move(reply->lease);
@@ -134,12 +180,23 @@ class SmallCall final : public Reactor {
   void OnDone() override { delete this; }
 
  private:
+  void Refuse(const absl::Status& status) {
+    // A client that is refused here never sends the tensor that would have been counted. Other
+    // errors are the usual answers to one that waits for the model or asks what is on offer.
+    if (absl::IsUnauthenticated(status) || absl::IsFailedPrecondition(status)) {
+      reporter_.RecordRequest(caller_, status, {});
+    }
+    Finish(wire::ToGrpc(status));
+  }
+
   void EndLeaseIfSecond() {
     if (first_came_.exchange(true)) Finish(grpc::Status::CANCELLED);
   }
 
   const Method& method_;
   const Caller caller_;
+  Reporter& reporter_;
+  const Revocation revocation_;
   std::shared_ptr<void> lease_;
   std::atomic<bool> first_came_ = false;
   ByteBuffer request_;
@@ -164,11 +221,16 @@ class Service final : public grpc::Service {
 
  private:
   Reactor* Start(const Method& method, CallbackServerContext& call) {
-    const absl::Status access =
-        method.needs_credentials ? CheckBearerToken(context_.token, Header(call, "authorization"))
-                                 : absl::OkStatus();
-    if (method.answer) return new SmallCall(method, CallerOf(call), access);
-    return new TensorCall(method, call, access, context_);
+    Caller caller = CallerOf(call);
+    const absl::StatusOr<Credential> access =
+        method.needs_credentials ? context_.keyring.CheckHeader(Header(call, "authorization"))
+                                 : Credential();
+    if (access.ok()) caller.credential = *access;
+    if (method.answer) {
+      return new SmallCall(method, call.c_call(), std::move(caller), access.status(),
+                           context_.reporter);
+    }
+    return new TensorCall(method, call.c_call(), std::move(caller), access.status(), context_);
   }
 
   const Api api_;

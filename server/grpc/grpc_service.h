@@ -3,7 +3,6 @@
 #include <grpcpp/impl/service_type.h>
 
 #include <memory>
-#include <string>
 
 #include "engine/server_state.h"
 #include "server/api/method.h"
@@ -13,7 +12,7 @@ namespace glm_offload {
 
 // What all calls share. It must outlast the services.
 struct ServiceContext {
-  std::string token;  // Empty admits everyone.
+  Keyring& keyring;
   ServerState& state;
   Reporter& reporter;
   UnreadReplies unread_replies;

@@ -46,16 +46,18 @@ struct SharedMemoryServer::Connection {
   std::shared_ptr<Session> session;  // Once it has shown the ticket.
   SharedMemoryPayload memory;
   std::atomic<bool> busy = false;
+  std::optional<std::stop_callback<std::function<void()>>> revocation;
 };
 
 absl::StatusOr<std::unique_ptr<SharedMemoryServer>> SharedMemoryServer::Start(int64_t max_bytes,
+                                                                              Keyring& keyring,
                                                                               ServerState& state,
                                                                               Reporter& reporter) {
-  std::unique_ptr<SharedMemoryServer> server(new SharedMemoryServer(max_bytes, state, reporter));
+  std::unique_ptr<SharedMemoryServer> server(
+      new SharedMemoryServer(max_bytes, keyring, state, reporter));
   v1::SharedMemoryTicket& ticket = server->ticket_;
   ASSIGN_OR_RETURN(const std::string name, NewSecret());
   ticket.set_socket_name(absl::BytesToHexString(name));
-  ASSIGN_OR_RETURN(*ticket.mutable_caller_secret(), NewSecret());
   ASSIGN_OR_RETURN(*ticket.mutable_server_secret(), NewSecret());
   ASSIGN_OR_RETURN(server->listener_, wire::ListenLocally(ticket.socket_name()));
   server->stop_ = FileDescriptor(eventfd(0, EFD_CLOEXEC));
@@ -124,12 +126,15 @@ bool SharedMemoryServer::AcceptAll() {
 
 bool SharedMemoryServer::Authenticate(Connection& connection) {
   v1::SharedMemoryHello hello;
-  if (!wire::ReceivePacket(connection.socket, hello) ||
-      !SameSecret(hello.caller_secret(), ticket_.caller_secret())) {
-    return false;
-  }
-  const Caller caller{
-      .connection = ProcessOf(connection.socket), .local = true, .peer = "shared memory"};
+  if (!wire::ReceivePacket(connection.socket, hello)) return false;
+  const absl::StatusOr<Credential> credential = keyring_.CheckTicket(hello.caller_secret());
+  if (!credential.ok()) return false;
+  connection.revocation.emplace(credential->revoked,
+                                [&] { shutdown(connection.socket.get(), SHUT_RDWR); });
+  const Caller caller{.connection = ProcessOf(connection.socket),
+                      .local = true,
+                      .credential = *credential,
+                      .peer = "shared memory"};
   connection.session = std::make_shared<Session>(caller, state_, reporter_);
   const absl::StatusOr<FileDescriptor> file = AllocateSharedMemory(hello.size_bytes(), connection);
   v1::SharedMemoryReply reply = ReplyWith(file.status());
@@ -182,7 +187,7 @@ void SharedMemoryServer::Close(uint64_t id) {
   // A running request keeps the socket open.
   epoll_ctl(events_.get(), EPOLL_CTL_DEL, connection->socket.get(), nullptr);
   shutdown(connection->socket.get(), SHUT_RDWR);
-  if (connection->session != nullptr) connection->session->Cancel();
+  if (connection->session != nullptr) connection->session->Cancel().IgnoreError();
 }
 
 }  // namespace glm_offload

@@ -19,6 +19,7 @@ namespace glm_offload {
 class SharedMemoryServer {
  public:
   static absl::StatusOr<std::unique_ptr<SharedMemoryServer>> Start(int64_t max_bytes,
+                                                                   Keyring& keyring,
                                                                    ServerState& state,
                                                                    Reporter& reporter);
   ~SharedMemoryServer();
@@ -29,8 +30,8 @@ class SharedMemoryServer {
  private:
   struct Connection;
 
-  SharedMemoryServer(int64_t max_bytes, ServerState& state, Reporter& reporter)
-      : max_bytes_(max_bytes), state_(state), reporter_(reporter) {}
+  SharedMemoryServer(int64_t max_bytes, Keyring& keyring, ServerState& state, Reporter& reporter)
+      : max_bytes_(max_bytes), keyring_(keyring), state_(state), reporter_(reporter) {}
 
   bool Watch(const FileDescriptor& file, uint64_t id, uint32_t events);
   void Run();
@@ -43,6 +44,7 @@ class SharedMemoryServer {
   void Close(uint64_t id);
 
   const int64_t max_bytes_;
+  Keyring& keyring_;
   ServerState& state_;
   Reporter& reporter_;
   v1::SharedMemoryTicket ticket_;

@@ -45,9 +45,9 @@ void BatchQueue::Submit(Request request) {
   UnlockAndCallBack();
 }
 
-void BatchQueue::Cancel(RequestId id) {
+void BatchQueue::Cancel(RequestId id, const absl::Status& reason) {
   mutex_.Lock();
-  Withdraw(id, absl::CancelledError("the caller cancelled the request"));
+  Withdraw(id, reason);
   UnlockAndCallBack();
 }
 
@@ -149,6 +149,7 @@ void BatchQueue::Withdraw(RequestId id, const absl::Status& status) {
 bool BatchQueue::EndIfComplete(Job& job) {
   const RequestId id = job.request.id;
   if (job.slices_on_device > 0 || scheduler_.IsWaiting(id)) return false;
+  if (!job.started) job.outcome.queue_time = options_.now() - job.submitted;
   ended_.push_back(std::move(job));
   jobs_.erase(id);
   return true;

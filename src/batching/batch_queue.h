@@ -63,9 +63,9 @@ class BatchQueue {
 
   void Submit(Request request) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // The request ends with CANCELLED as soon as none of its rows is on the device. Does nothing if
+  // The request ends with `reason` as soon as none of its rows is on the device. Does nothing if
   // it has already ended.
-  void Cancel(RequestId id) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Cancel(RequestId id, const absl::Status& reason) ABSL_LOCKS_EXCLUDED(mutex_);
 
   struct Progress {
     bool busy = false;

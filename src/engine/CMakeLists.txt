@@ -1,7 +1,7 @@
 find_package(OpenSSL REQUIRED)
 
 glm_library(engine
-  SOURCES access.cc device_regions.cc engine.cc reporter.cc server_state.cc session.cc validate.cc
-          watchdog.cc
+  SOURCES access.cc device_regions.cc engine.cc keyring.cc reporter.cc server_state.cc session.cc
+          validate.cc watchdog.cc
   DEPS glm_backend glm_batching glm_codec glm_command_line glm_metrics
   PRIVATE_DEPS OpenSSL::Crypto)

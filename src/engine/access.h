@@ -15,9 +15,6 @@ absl::StatusOr<std::string> NewSecret();
 // Takes a time that does not depend on how much of `given` is right.
 bool SameSecret(absl::string_view given, absl::string_view secret);
 
-// Checks an `authorization` header. An empty `token` admits everyone.
-absl::Status CheckBearerToken(absl::string_view token, absl::string_view header);
-
 absl::Status RequireLocal(const Caller& caller);
 
 }  // namespace glm_offload

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/time/time.h"
+#include "engine/keyring.h"
 
 namespace glm_offload {
 
@@ -13,8 +14,10 @@ struct Caller {
   uint64_t connection = 0;
   absl::Time deadline = absl::InfiniteFuture();
   bool local = false;  // On a Unix socket or loopback.
+  Credential credential;
   // For the log.
   std::string peer;
+  std::string process;  // Known only on a Unix socket of our own.
   std::string request_id;
   std::string traceparent;
 };

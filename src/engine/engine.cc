@@ -131,7 +131,7 @@ absl::StatusOr<BatchQueue::Request> Engine::Admit(Call& call) {
   ASSIGN_OR_RETURN(RowSpan rows, ValidateRows(call.request, info_));
   call.report.tokens = rows.rows;
   RETURN_IF_ERROR(PlaceRows(call, rows));
-  return BatchQueue::Request{.layer = layer, .rows = rows, .deadline = call.caller.deadline};
+  return BatchQueue::Request{.layer = layer, .rows = rows, .deadline = call.request.deadline};
 }
 
 absl::Status Engine::PlaceRows(Call& call, RowSpan& rows) {
@@ -164,11 +164,13 @@ void Engine::Answer(Call& call, BatchQueue::Outcome outcome) {
   const absl::Time now = absl::Now();
   if (call.region != nullptr) {
     // A caller that has stopped waiting may have written its next input before this batch ended.
-    const bool given_up = absl::IsCancelled(outcome.status) || now >= call.caller.deadline;
+    const bool given_up = (!outcome.status.ok() && !absl::IsOutOfRange(outcome.status)) ||
+                          now >= call.request.deadline;
     if (given_up && outcome.largest_batch_rows > 0) call.region->retired = true;
     if (call.region->retired) outcome.status.Update(wire::RetiredRegionError());
   }
   call.report.id = request.request_id();
+  call.report.traceparent = request.traceparent();
   call.report.time = now - call.arrived;
   call.report.queue_time = outcome.queue_time;
   call.report.compute_time = outcome.compute_time;

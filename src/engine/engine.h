@@ -38,7 +38,7 @@ class Engine {
   using Done = std::function<void(absl::StatusOr<TensorReply>)>;
   void Forward(RequestId handle, TensorRequest request, const Caller& caller, Done done);
   // Does nothing if the call has ended, or Forward has not yet queued it.
-  void Cancel(RequestId handle) { queue_->Cancel(handle); }
+  void Cancel(RequestId handle, const absl::Status& reason) { queue_->Cancel(handle, reason); }
 
   absl::StatusOr<v1::DeviceRegion> OpenRegion(int64_t bytes, const Caller& caller);
   void CloseRegion(const std::string& id) { regions_->Close(id); }

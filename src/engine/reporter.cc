@@ -7,6 +7,8 @@ namespace {
 
 constexpr size_t kMaxIdBytes = 128;
 
+double Seconds(absl::Duration time) { return absl::ToInt64Microseconds(time) / 1e6; }
+
 }  // namespace
 
 void Reporter::RecordRequest(const Caller& caller, const absl::Status& status,
@@ -41,12 +43,16 @@ void Reporter::Log(const Caller& caller, const absl::Status& status, const Reque
   const auto add_id = [&](const char* name, absl::string_view id) {
     if (!id.empty()) fields.emplace_back(name, std::string(id.substr(0, kMaxIdBytes)));
   };
+  add_id("token", caller.credential.name);
+  add_id("process", caller.process);
   add_id("request_id", request.id.empty() ? caller.request_id : request.id);
-  add_id("traceparent", caller.traceparent);
+  add_id("traceparent", request.traceparent.empty() ? caller.traceparent : request.traceparent);
   if (request.served_layer) {
     fields.emplace_back("layer", int64_t{*request.served_layer});
     fields.emplace_back("tokens", request.tokens);
-    fields.emplace_back("seconds", absl::ToInt64Microseconds(request.time) / 1e6);
+    fields.emplace_back("seconds", Seconds(request.time));
+    fields.emplace_back("queue_seconds", Seconds(request.queue_time));
+    fields.emplace_back("compute_seconds", Seconds(request.compute_time));
   }
   if (!status.ok()) fields.emplace_back("error", std::string(status.message()));
   log_.Write(spdlog::level::warn, status.ok() ? "slow call" : "failed call", std::move(fields),

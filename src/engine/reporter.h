@@ -20,7 +20,9 @@ class Reporter {
   struct Request {
     std::optional<int> served_layer;
     int64_t tokens = 0;
-    absl::string_view id;  // Takes the place of the caller's.
+    // These two take the place of the caller's.
+    absl::string_view id;
+    absl::string_view traceparent;
     absl::Duration time;
     absl::Duration queue_time;
     absl::Duration compute_time;

@@ -3,7 +3,6 @@
 // alike.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 
@@ -26,16 +25,27 @@ class Session : public std::enable_shared_from_this<Session> {
   // Reports a request that failed before it could be forwarded.
   void Refuse(const absl::Status& status, absl::string_view request_id);
 
-  // Cancels the running request and all later ones. Any thread may call it.
-  void Cancel();
+  // Cancels the running request and all later ones, and returns the status that they get. Without a
+  // `reason` the caller has given up, which at its deadline is DEADLINE_EXCEEDED. The first reason
+  // stays. Any thread may call it.
+  absl::Status Cancel(const absl::Status& reason = absl::OkStatus());
+
+  const Caller& caller() const { return caller_; }
 
  private:
+  // The time from which a caller that gives up has timed out.
+  static absl::Time TimeoutsFrom(absl::Time now, absl::Time deadline);
+  void Report(const absl::Status& status, const v1::ForwardDenseRequest& request);
+
   const Caller caller_;
+  const absl::Time timeouts_from_ = TimeoutsFrom(absl::Now(), caller_.deadline);
   ServerState& state_;
   Reporter& reporter_;
   ServerState::Pass pass_;  // Of the running request.
-  std::atomic<RequestId> handle_ = 0;
-  std::atomic<bool> cancelled_ = false;
+  Mutex mutex_;
+  RequestId handle_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time request_timeouts_from_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace glm_offload

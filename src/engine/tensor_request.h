@@ -4,6 +4,7 @@
 #include <memory>
 #include <variant>
 
+#include "absl/time/time.h"
 #include "wire/codec.h"
 
 namespace glm_offload {
@@ -21,6 +22,7 @@ struct TensorRequest {
   v1::ForwardDenseRequest message;  // Without its tensor's data.
   // Unused if the message names a device region.
   std::variant<InlinePayload, SharedMemoryPayload> payload;
+  absl::Time deadline = absl::InfiniteFuture();  // The session sets it.
 };
 
 struct TensorReply {

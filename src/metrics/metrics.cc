@@ -11,6 +11,7 @@
 #include <map>
 #include <numeric>
 
+#include "base/layer_ranges.h"
 #include "base/mutex.h"
 
 namespace glm_offload {
@@ -108,9 +109,11 @@ Metrics::~Metrics() = default;
 
 void Metrics::RecordModel(const ModelLabels& labels) {
   series_
-      ->Gauge(
-          "model_info", "What is served, and on what.",
-          {{"model", labels.model}, {"device", labels.device}, {"fingerprint", labels.fingerprint}})
+      ->Gauge("model_info", "What is served, and on what.",
+              {{"model", labels.model},
+               {"device", labels.device},
+               {"fingerprint", labels.fingerprint},
+               {"layers", FormatLayers(labels.layers)}})
       .Set(1);
   for (const int layer : labels.layers) series_->CountersOf(layer);
 }

@@ -89,19 +89,30 @@ using TokenFile = WithFiles;
 TEST_F(TokenFile, ReadsTheSameHoweverItWasSaved) {
   for (const char* text :
        {"s3cret", "s3cret\n", "s3cret\r\n", "s3cret\r", "\xEF\xBB\xBF s3cret \n\n"}) {
-    EXPECT_EQ(ReadTokenFile(Write("token", text)).value_or(""), "s3cret");
+    EXPECT_EQ(ReadTokenFile(Write("token", text)).value().at(0).secret, "s3cret");
+  }
+  EXPECT_EQ(ReadTokenFile(Write("token", "#a!\n")).value().at(0).secret, "#a!");
+}
+
+TEST_F(TokenFile, HoldsNamesAndComments) {
+  const std::vector<Token> expected = {{"café", "one"}, {"line 5", "two"}};
+  for (const char* text : {"# Front ends\ncafé one\n\n#old zero\ntwo",
+                           "#\r\n café\tone \r\n\r\n #zero\r\n\xEF\xBB\xBFtwo\r\n"}) {
+    EXPECT_TRUE(ReadTokenFile(Write("token", text)).value() == expected) << text;
   }
 }
 
-TEST_F(TokenFile, RefusesWhatCannotBeOneHeaderValue) {
-  EXPECT_THAT(ReadTokenFile(Write("token", {"\xFF\xFEs\0", 4})),
-              FailsWith(absl::StatusCode::kInvalidArgument, "saved as UTF-8"));
-  for (const std::string& text : {std::string("\n"), std::string("a\nb")}) {
+TEST_F(TokenFile, RefusesWhatCannotBeAHeaderValue) {
+  for (const auto& [text, words] : std::vector<std::pair<std::string, const char*>>{
+           {{"\xFF\xFEs\0", 4}, "saved as UTF-8"},
+           {"\n", "to hold one token or more"},
+           {"# Only this\n", "to hold one token or more"},
+           {"a\nb c d", "line 2 of"},
+           {"secret #old", "a comment takes a whole line"},
+           {std::string(5000, 'a'), "up to 4096"}}) {
     EXPECT_THAT(ReadTokenFile(Write("token", text)),
-                FailsWith(absl::StatusCode::kInvalidArgument, "to hold one token"));
+                FailsWith(absl::StatusCode::kInvalidArgument, words));
   }
-  EXPECT_THAT(ReadTokenFile(Write("token", std::string(5000, 'a'))),
-              FailsWith(absl::StatusCode::kInvalidArgument, "to hold at most 4096 bytes"));
   EXPECT_THAT(ReadTokenFile(root_ / "absent"), FailsWith(absl::StatusCode::kNotFound, "absent"));
 }
 

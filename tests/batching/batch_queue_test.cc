@@ -47,7 +47,7 @@ class Queue : public testing::Test {
                     deadline,
                     [promise](const auto& outcome) { promise->set_value(outcome); }});
   }
-  void Cancel(int name) { queue_->Cancel(name); }
+  void Cancel(int name) { queue_->Cancel(name, absl::CancelledError()); }
   const BatchQueue::Outcome& Await(int name) { return outcomes_[name - 'a'].get(); }
   bool IsDone(int name) {
     return outcomes_[name - 'a'].wait_for(std::chrono::seconds(0)) == std::future_status::ready;

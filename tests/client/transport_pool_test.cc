@@ -14,7 +14,9 @@ class Pool : public testing::Test, protected TestReplica {
     Listen("127.0.0.1:0");
     Load();
     const ClientOptions options;
-    endpoint_ = std::make_shared<Endpoint>(address, "", options, CredentialsFor(options).value());
+    Credentials credentials{std::make_shared<TokenSource>()};
+    EXPECT_OK(LoadCredentials(options, credentials));
+    endpoint_ = std::make_shared<Endpoint>(address, "", options, credentials);
   }
 
   bool SharesMemory(TransportPool& pool) const {

@@ -1,53 +1,19 @@
-"""The shared-memory protocol, spoken by hand."""
+"""The server's side of shared memory."""
 
 import fcntl
 import mmap
 import os
-import socket
 
 import grpc
 import pytest
 import torch
-from harness import TIMEOUT, Server, await_true, failure, request
+from harness import Server, await_true, failure, request
+from local_socket import MIB, Lane, connect, ticket_of
 from scripted_device import ScriptedServer
 from stubs import pb
 
-MIB = 1 << 20
 X = torch.randn(4, 96)
 INVALID_ARGUMENT, RESOURCE_EXHAUSTED = 3, 8
-
-
-def ticket_of(server, **options):
-    return server.stub.GetSharedMemoryTicket(pb.GetSharedMemoryTicketRequest(), **options)
-
-
-def connect(ticket):
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    connection.settimeout(TIMEOUT)
-    connection.connect(f"\0glm-offload-{ticket.socket_name}")
-    return connection
-
-
-class Lane:
-    def __init__(self, ticket, size=MIB):
-        self.socket = connect(ticket)
-        hello = pb.SharedMemoryHello(caller_secret=ticket.caller_secret, size_bytes=size)
-        self.socket.send(hello.SerializeToString())
-        packet, files, *_ = socket.recv_fds(self.socket, 8192, 1)
-        self.greeting = pb.SharedMemoryReply.FromString(packet)
-        if files:
-            (self.file,) = files
-            self.memory = mmap.mmap(self.file, size)
-
-    def send(self, x, shape=None):
-        message = request(0, x)
-        self.memory[: len(message.tensor.data)] = message.tensor.data
-        message.tensor.data = b""
-        message.tensor.shape[:] = shape or x.shape
-        self.socket.send(message.SerializeToString())
-
-    def receive(self):
-        return pb.SharedMemoryReply.FromString(self.socket.recv(8192))
 
 
 def test_computes_in_place_and_nowhere_else(small_server):

@@ -39,7 +39,8 @@ struct TestReplica {
   Metrics metrics{"test"};
   Reporter reporter{metrics, absl::InfiniteDuration()};
   ServerState state;
-  GrpcServer::Options server_options{.max_request_bytes = kLimit,
+  GrpcServer::Options server_options{.keyring = Keyring::WithToken("").value(),
+                                     .max_request_bytes = kLimit,
                                      .max_transport_bytes = 16 * kLimit,
                                      .max_shared_bytes = 16 * kLimit};
   std::string address;

@@ -205,7 +205,7 @@ TEST_F(Service, RetiresARegionWhoseCallIsCancelledOnTheDevice) {
   ASSERT_OK_AND_ASSIGN(const auto region, state.engine()->OpenRegion(kRowBytes, {.local = true}));
   backend->Allow(0);
   auto cancelled = StartInRegion(region.id(), 1, 0, 0);
-  session_->Cancel();
+  session_->Cancel().IgnoreError();
   // The first call's batch would overwrite this one's input.
   auto next = StartInRegion(region.id(), 1, 0, 0);
   backend->AllowAll();
@@ -220,7 +220,7 @@ TEST_F(Service, KeepsARegionWhoseCallIsCancelledBeforeItStarts) {
   ASSERT_OK_AND_ASSIGN(const auto region, state.engine()->OpenRegion(kRowBytes, {.local = true}));
   [[maybe_unused]] auto running = Occupy(Example(1).first);
   auto cancelled = StartInRegion(region.id(), 1, 0, 0);
-  session_->Cancel();
+  session_->Cancel().IgnoreError();
   EXPECT_THAT(cancelled.get(), FailsWith(StatusCode::kCancelled, "cancelled"));
   backend->AllowAll();
   EXPECT_OK(ForwardInRegion(region.id(), 1, 0, 0));

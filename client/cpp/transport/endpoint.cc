@@ -14,7 +14,7 @@
 namespace glm_offload {
 
 Endpoint::Endpoint(std::string address, std::string authority, const ClientOptions& options,
-                   std::shared_ptr<grpc::ChannelCredentials> credentials)
+                   Credentials credentials)
     : address_(std::move(address)),
       authority_(std::move(authority)),
       options_(options),
@@ -35,7 +35,7 @@ std::unique_ptr<wire::GrpcCall> Endpoint::NewCall(const char* method) {
       channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
     channel = NewChannel();
   }
-  return std::make_unique<wire::GrpcCall>(channel, method, options_.token);
+  return std::make_unique<wire::GrpcCall>(channel, method, *tokens().Current());
 }
 
 absl::Status Endpoint::Ask(const char* method, const google::protobuf::MessageLite& request,
@@ -60,14 +60,18 @@ std::shared_ptr<grpc::Channel> Endpoint::NewChannel() const {
   } else if (!authority_.empty()) {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, authority_);
   }
-  return grpc::CreateCustomChannel(address_, credentials_, arguments);
+  return grpc::CreateCustomChannel(address_, credentials_.channel, arguments);
 }
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(
-    const ClientOptions& options) {
+absl::Status LoadCredentials(const ClientOptions& options, Credentials& credentials) {
   RETURN_IF_ERROR(wire::InitializeGrpc(wire::Role::kClient));
-  if (!options.tls) return grpc::InsecureChannelCredentials();
-  return wire::ClientTls({options.tls->cert_file, options.tls->key_file, options.tls->ca_file});
+  if (!options.tls) {
+    credentials.channel = grpc::InsecureChannelCredentials();
+    return absl::OkStatus();
+  }
+  const wire::TlsFiles files{options.tls->cert_file, options.tls->key_file, options.tls->ca_file};
+  ASSIGN_OR_RETURN(credentials.channel, wire::ClientTls(files));
+  return absl::OkStatus();
 }
 
 }  // namespace glm_offload

@@ -23,12 +23,13 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
                                               const Chunk& chunk, CallDeadline& deadline) {
   const absl::Time now = absl::Now();
   const int64_t size_class = std::bit_ceil(std::max<size_t>(chunk.input.size(), kMiB));
-  Member member{server, size_class, now + lifetime_};
+  Member member{server, size_class, server->tokens().Current(now), now + lifetime_};
   std::vector<Member> closing;
   MutexLock lock(mutex_);
   if (++in_use_ == 1) deadline.BusyPollUntil(now + busy_poll_time_);
   const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Member& idle) {
-    return idle.server == server && idle.size_class == size_class && idle.expiry > now;
+    return idle.server == server && idle.size_class == size_class && idle.token == member.token &&
+           idle.expiry > now;
   });
   if (found != idle_.rend()) {
     member = std::move(*found);
@@ -40,7 +41,9 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
     member.transport = OpenSharedMemory(*server, size_class, deadline).value_or(nullptr);
   }
   if (member.transport == nullptr) member.transport = OpenStream(*server);
-  const absl::StatusOr<v1::ForwardDenseResponse> response = member.transport->Send(chunk, deadline);
+  Chunk timed = chunk;
+  timed.request.set_timeout_seconds(absl::ToDoubleSeconds(deadline.expiry() - absl::Now()));
+  const absl::StatusOr<v1::ForwardDenseResponse> response = member.transport->Send(timed, deadline);
   const bool shared_memory = member.transport->shares_memory();
   if (shared_memory) member.expiry = absl::Now() + lifetime_;
 

@@ -24,6 +24,7 @@ class TransportPool {
   struct Member {
     std::shared_ptr<Endpoint> server;
     int64_t size_class = 0;  // A power of two, from 1 MiB.
+    TokenSource::Secret token;
     absl::Time expiry;
     std::unique_ptr<Transport> transport;
   };

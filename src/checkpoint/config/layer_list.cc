@@ -3,7 +3,6 @@
 #include <set>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "checkpoint/io/text.h"
@@ -40,16 +39,6 @@ absl::StatusOr<std::vector<int>> SelectLayers(absl::string_view text, const Mode
     }
   }
   return std::vector<int>(selected.begin(), selected.end());
-}
-
-std::string FormatLayers(const std::vector<int>& layers) {
-  std::string text;
-  for (size_t first = 0, last = 0; first < layers.size(); first = ++last) {
-    while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) ++last;
-    absl::StrAppend(&text, first == 0 ? "" : ",", layers[first]);
-    if (last > first) absl::StrAppend(&text, "-", layers[last]);
-  }
-  return text;
 }
 
 }  // namespace glm_offload

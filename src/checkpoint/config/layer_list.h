@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/layer_ranges.h"
 #include "model/model.h"
 
 namespace glm_offload {
@@ -12,8 +13,5 @@ namespace glm_offload {
 // The layers that `text` names, ascending and without repeats. Empty text names the dense layers,
 // and "all" the expert layers too.
 absl::StatusOr<std::vector<int>> SelectLayers(absl::string_view text, const ModelSpec& spec);
-
-// `layers` must be ascending.
-std::string FormatLayers(const std::vector<int>& layers);
 
 }  // namespace glm_offload
