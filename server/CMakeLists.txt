@@ -1,6 +1,6 @@
 add_subdirectory(api)
 add_subdirectory(kserve)
-add_subdirectory(local)
+add_subdirectory(direct)
 add_subdirectory(grpc)
 add_subdirectory(http)
 

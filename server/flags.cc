@@ -35,6 +35,9 @@ ABSL_FLAG(std::string, tls_client_ca_file, "",
           "Callers must present a certificate from one of these PEM authorities.");
 ABSL_FLAG(bool, allow_unauthenticated, false, "Listen beyond loopback even with no credentials.");
 
+ABSL_FLAG(bool, direct_connections, true,
+          "Let our clients send tensors to the gRPC port without HTTP/2, which is faster.");
+
 ABSL_FLAG(int, max_queue_mib, 1024, "The most that admitted requests and unsent replies may hold.");
 ABSL_FLAG(int, max_request_mib, 256, "The most tensor data in one request.");
 ABSL_FLAG(int, max_transport_mib, 0,
@@ -113,6 +116,7 @@ absl::StatusOr<GrpcServer::Options> ReadGrpcOptions() {
                               .max_request_bytes = Bytes(FLAGS_max_request_mib),
                               .max_transport_bytes = Bytes(FLAGS_max_transport_mib),
                               .max_shared_bytes = Bytes(FLAGS_max_shared_mib),
+                              .direct_connections = absl::GetFlag(FLAGS_direct_connections),
                               .max_connection_age = absl::GetFlag(FLAGS_max_connection_age)};
   if (options.max_transport_bytes == 0) {
     options.max_transport_bytes =

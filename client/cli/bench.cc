@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <iostream>
 #include <latch>
+#include <random>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -21,16 +22,18 @@ struct Sample {
   CallStats stats;
 };
 
-// One thread that calls in a closed loop, with the layers in turn.
+// One thread that calls in a closed loop, with the layers in turn from a random one.
 class Caller {
  public:
   Caller(Client& client, DenseCall call, const std::vector<int>& layers,
-         const std::vector<std::byte>& input)
+         const std::vector<std::byte>& input, const BenchOptions& options, uint32_t seed)
       : client_(client),
         call_(std::move(call)),
         layers_(layers),
         input_(input),
-        output_(input.size()) {}
+        output_(input.size()),
+        options_(options),
+        random_(seed) {}
 
   absl::Status UseDeviceRegion() {
     ASSIGN_OR_RETURN(region_, client_.OpenDeviceRegion(2 * output_offset()));
@@ -41,12 +44,14 @@ class Caller {
     std::vector<Sample> samples;
     const absl::Time end = absl::Now() + duration;
     while (samples.size() < kMinCalls || samples.back().end < end) {
-      call_.layer = layers_[samples.size() % layers_.size()];
+      call_.layer = layers_[position_++ % layers_.size()];
       const absl::Time start = absl::Now();
       ASSIGN_OR_RETURN(const CallStats stats,
                        region_ ? client_.ForwardDense(call_, *region_, 0, output_offset())
                                : client_.ForwardDense(call_, input_, absl::MakeSpan(output_)));
       samples.push_back({start, absl::Now(), stats});
+      const absl::Duration range = options_.longest_pause - options_.shortest_pause;
+      absl::SleepFor(options_.shortest_pause + range * std::uniform_real_distribution()(random_));
     }
     return samples;
   }
@@ -59,6 +64,9 @@ class Caller {
   const std::vector<int>& layers_;
   const std::vector<std::byte>& input_;
   std::vector<std::byte> output_;
+  const BenchOptions& options_;
+  std::mt19937 random_;
+  size_t position_ = random_();
   std::unique_ptr<DeviceRegion> region_;
 };
 
@@ -93,6 +101,7 @@ void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers,
   absl::Time last = absl::InfinitePast();
   double batch_tokens = 0;
   double shared = 0;
+  double direct = 0;
   for (const Sample& sample : samples) {
     latencies.push_back(absl::ToDoubleMicroseconds(sample.end - sample.start));
     computes.push_back(absl::ToDoubleMicroseconds(sample.stats.compute_time));
@@ -100,6 +109,7 @@ void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers,
     last = std::max(last, sample.end);
     batch_tokens += static_cast<double>(sample.stats.batch_tokens) / samples.size();
     shared += sample.stats.shared_memory ? 1.0 / samples.size() : 0;
+    direct += sample.stats.direct ? 1.0 / samples.size() : 0;
   }
   const auto percentile = [](std::vector<double>& values, int percent) {
     std::sort(values.begin(), values.end());
@@ -114,8 +124,9 @@ void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers,
               ? absl::StrFormat(
                     R"({"tokens": %d, "concurrency": %d, "calls": %d, "p50_us": %.1f, "p99_us": %.1f, )"
                     R"("compute_p50_us": %.1f, "batch_tokens": %.1f, "tokens_per_second": %.1f, )"
-                    R"("shared_memory": %.2f})",
-                    tokens, callers, samples.size(), p50, p99, compute, batch_tokens, rate, shared)
+                    R"("shared_memory": %.2f, "direct": %.2f})",
+                    tokens, callers, samples.size(), p50, p99, compute, batch_tokens, rate, shared,
+                    direct)
               : absl::StrFormat("%7d %8d %7d %11.0f %11.0f %11.0f %7.1f %11.0f", tokens, callers,
                                 samples.size(), p50, p99, compute, batch_tokens, rate))
       << std::endl;
@@ -139,7 +150,7 @@ absl::Status Bench(Client& client, const CallOptions& call_options, const BenchO
     for (const int64_t concurrency : options.concurrency) {
       std::vector<Caller> callers;
       while (std::ssize(callers) < concurrency) {
-        callers.emplace_back(client, call, layers, input);
+        callers.emplace_back(client, call, layers, input, options, callers.size());
         if (call_options.device_region) RETURN_IF_ERROR(callers.back().UseDeviceRegion());
       }
       const absl::Duration warm_up = std::min(options.duration, absl::Milliseconds(200));

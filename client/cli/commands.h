@@ -27,6 +27,9 @@ struct BenchOptions {
   absl::Duration duration;
   DType dtype = DType::kBf16;
   bool json = false;
+  // After each call a caller sleeps for a random time between these.
+  absl::Duration shortest_pause;
+  absl::Duration longest_pause;
 };
 absl::Status Bench(Client& client, const CallOptions& call_options, const BenchOptions& options);
 

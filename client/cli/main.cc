@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "base/command_line.h"
 #include "base/status_macros.h"
 #include "base/token_file.h"
@@ -52,6 +53,8 @@ ABSL_FLAG(bool, device_region, false,
 ABSL_FLAG(StringList, tokens, StringList({"1", "64"}), "bench, verify: the sizes of the calls.");
 ABSL_FLAG(StringList, concurrency, {"1"}, "bench: the numbers of callers.");
 ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "bench: the time for each case.");
+ABSL_FLAG(StringList, pause, {"0"},
+          "bench: how long a caller sleeps after each call, or a range such as 200us,2ms.");
 ABSL_FLAG(std::string, dtype, "bf16", "bench: bf16, f16 or f32.");
 ABSL_FLAG(bool, json, false, "bench: print a JSON object for each case. info: print JSON.");
 ABSL_FLAG(std::string, layers, "", "pull, verify: a subset such as 0,2 or 0-19.");
@@ -128,6 +131,14 @@ absl::StatusOr<BenchOptions> ParseBenchOptions() {
   const std::optional<DType> dtype = ParseDType(absl::AsciiStrToUpper(absl::GetFlag(FLAGS_dtype)));
   if (!dtype) return BadFlag("dtype", "bf16, f16 or f32", absl::GetFlag(FLAGS_dtype));
   options.dtype = *dtype;
+  const StringList pause = absl::GetFlag(FLAGS_pause);
+  if (pause.empty() || pause.size() > 2 ||
+      !absl::ParseDuration(pause.front(), &options.shortest_pause) ||
+      !absl::ParseDuration(pause.back(), &options.longest_pause) ||
+      options.shortest_pause > options.longest_pause) {
+    return BadFlag("pause", "a time or an ascending range, such as 200us,2ms",
+                   absl::StrJoin(pause, ","));
+  }
   return options;
 }
 

@@ -1,7 +1,8 @@
 glm_library(client
   SOURCES chunks.cc client.cc load_balancer.cc target.cc token_source.cc
           region/cuda_mapping.cc region/mapped_region.cc
-          transport/endpoint.cc transport/shared_memory.cc transport/stream.cc transport/transport_pool.cc
+          transport/direct.cc transport/endpoint.cc
+          transport/shared_memory.cc transport/stream.cc transport/transport_pool.cc
   DEPS glm_tensor glm_messages
   PRIVATE_DEPS glm_wire ${CMAKE_DL_LIBS})
 add_library(glm_offload::client ALIAS glm_client)
@@ -11,7 +12,7 @@ target_compile_features(glm_client PUBLIC cxx_std_20)
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/glm-offload)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/glm_offload)
 set_target_properties(glm_client PROPERTIES EXPORT_NAME client)
-install(TARGETS glm_client glm_base glm_codec glm_messages glm_tensor glm_wire
+install(TARGETS glm_client glm_base glm_codec glm_messages glm_sockets glm_tensor glm_wire
         EXPORT glm_offload_targets COMPONENT client INCLUDES DESTINATION ${headers})
 install(FILES client.h DESTINATION ${headers}/client/cpp COMPONENT client)
 install(FILES ${PROJECT_SOURCE_DIR}/src/glm_offload/types.h

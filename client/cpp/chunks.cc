@@ -36,7 +36,7 @@ class Transfer {
   void SendRemainingChunks(CallDeadline& deadline) {
     MutexLock lock(mutex_);
     while (next_ < chunks_ && status_.ok()) {
-      const Chunk chunk = ChunkAt(next_++);
+      Chunk chunk = ChunkAt(next_++);
       ++sending_;
       lock.Unlock();
       const absl::StatusOr<CallStats> stats = target_.Send(chunk, deadline);
@@ -47,7 +47,7 @@ class Transfer {
       stats_ = {std::max(stats_.queue_time, stats->queue_time),
                 std::max(stats_.compute_time, stats->compute_time),
                 std::max(stats_.batch_tokens, stats->batch_tokens),
-                stats_.shared_memory || stats->shared_memory};
+                stats_.shared_memory || stats->shared_memory, stats_.direct || stats->direct};
     }
   }
 
@@ -97,9 +97,9 @@ class Transfer {
 
 }  // namespace
 
-absl::StatusOr<CallStats> SendInChunks(Target& target, const Chunk& whole,
-                                       const v1::ModelInfo& info, CallDeadline& deadline,
-                                       int max_at_once, TaskRunner& runner) {
+absl::StatusOr<CallStats> SendInChunks(Target& target, Chunk& whole, const v1::ModelInfo& info,
+                                       CallDeadline& deadline, int max_at_once,
+                                       TaskRunner& runner) {
   if (std::ssize(whole.input) <= kChunkBytes) return target.Send(whole, deadline);
   const auto transfer = std::make_shared<Transfer>(target, whole, info);
   // One call must not fill a small queue by itself.

@@ -70,6 +70,7 @@ struct CallStats {
   absl::Duration compute_time;
   int64_t batch_tokens = 0;
   bool shared_memory = false;
+  bool direct = false;  // On a direct connection. With neither, on a gRPC stream.
 };
 
 // Memory on the server's GPU, mapped into this process. Destroying it gives it back.

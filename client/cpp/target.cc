@@ -113,7 +113,7 @@ absl::StatusOr<const v1::ModelInfo*> Target::PinnedModelInfo(CallDeadline& deadl
   }
 }
 
-absl::StatusOr<CallStats> Target::Send(const Chunk& chunk, CallDeadline& deadline) {
+absl::StatusOr<CallStats> Target::Send(Chunk& chunk, CallDeadline& deadline) {
   absl::StatusOr<CallStats> stats;
   RETURN_IF_ERROR(Retry(deadline, IsTransient, [&](const auto& replica, CallDeadline& attempt) {
     return (stats = transports_.Send(replica, chunk, attempt)).status();

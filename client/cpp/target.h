@@ -38,7 +38,7 @@ class Target {
   // That first answer.
   absl::StatusOr<const v1::ModelInfo*> PinnedModelInfo(CallDeadline& deadline);
 
-  absl::StatusOr<CallStats> Send(const Chunk& chunk, CallDeadline& deadline);
+  absl::StatusOr<CallStats> Send(Chunk& chunk, CallDeadline& deadline);
 
  private:
   // Makes the attempt, and again with the file's other tokens while the replica refuses them.

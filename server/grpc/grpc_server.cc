@@ -10,12 +10,16 @@
 
 #include "base/periodic_thread.h"
 #include "server/api/dense_layer_api.h"
+#include "server/direct/direct_server.h"
+#include "server/direct/shared_memory_link.h"
+#include "server/direct/socket_link.h"
 #include "server/grpc/grpc_service.h"
 #include "server/grpc/listener.h"
 #include "server/grpc/shed_calls.h"
 #include "server/kserve/kserve_api.h"
-#include "server/local/shared_memory_server.h"
 #include "wire/grpc_transport.h"
+#include "wire/local_socket.h"
+#include "wire/tls.h"
 
 namespace glm_offload {
 namespace {
@@ -75,6 +79,8 @@ class RunningServer final : public GrpcServer {
   ~RunningServer() override {
     upkeep_.reset();
     listener_.reset();
+    local_listener_.reset();
+    direct_.reset();
     // Idle streams never end by themselves. The grace is for replies still in the socket.
     constexpr std::chrono::milliseconds kGrace(200);
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kGrace);
@@ -82,11 +88,11 @@ class RunningServer final : public GrpcServer {
 
   absl::Status Listen() {
     ASSIGN_OR_RETURN(listener_, Listener::Open(options_.address, kKeepaliveTimeout));
-    if (options_.max_shared_bytes > 0) {
-      ASSIGN_OR_RETURN(shared_memory_,
-                       SharedMemoryServer::Start(options_.max_shared_bytes, context_.keyring,
-                                                 context_.state, context_.reporter));
+    if (options_.tls) {
+      ASSIGN_OR_RETURN(tls_, wire::TlsContext::Create(wire::Role::kServer, *options_.tls));
     }
+    ASSIGN_OR_RETURN(direct_, DirectServer::Start(context_.state, context_.reporter));
+    if (options_.max_shared_bytes > 0) RETURN_IF_ERROR(ShareMemory());
     RETURN_IF_ERROR(StartGrpc());
     SetServing(false);
     const auto upkeep = [this, in_process = server_->InProcessChannel({})] {
@@ -96,6 +102,11 @@ class RunningServer final : public GrpcServer {
     };
     ASSIGN_OR_RETURN(upkeep_, PeriodicThread::Start("gRPC upkeep", kUpkeepPeriod, upkeep));
     return listener_->Start([this](int listening_socket, FileDescriptor connection) {
+      if (IsDirectConnection(connection)) {
+        if (!options_.direct_connections) return;
+        return direct_->Serve(NewSocketLink(std::move(connection), context_.keyring, tls_.get(),
+                                            options_.unread_reply_timeout));
+      }
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
       parameters.listener_fd = listening_socket;
       parameters.fd = connection.release();
@@ -113,11 +124,20 @@ class RunningServer final : public GrpcServer {
   }
 
  private:
+  absl::Status ShareMemory() {
+    ASSIGN_OR_RETURN(shared_memory_, SharedMemoryHost::Create(options_.max_shared_bytes,
+                                                              context_.keyring, context_.state));
+    const std::string target = wire::LocalSocketTarget(shared_memory_->ticket().socket_name());
+    ASSIGN_OR_RETURN(local_listener_, Listener::Open(target, kKeepaliveTimeout, SOCK_SEQPACKET));
+    return local_listener_->Start([this](int /*listening_socket*/, FileDescriptor connection) {
+      direct_->Serve(shared_memory_->NewLink(std::move(connection)));
+    });
+  }
+
   absl::Status StartGrpc() {
     RETURN_IF_ERROR(wire::InitializeGrpc(wire::Role::kServer));
-    ASSIGN_OR_RETURN(
-        const std::shared_ptr<grpc::ServerCredentials> credentials,
-        options_.tls ? wire::ServerTls(*options_.tls) : grpc::InsecureServerCredentials());
+    const std::shared_ptr<grpc::ServerCredentials> credentials =
+        options_.tls ? wire::ServerTls(*options_.tls) : grpc::InsecureServerCredentials();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
@@ -150,7 +170,10 @@ class RunningServer final : public GrpcServer {
 
   const Options options_;
   ServiceContext context_;
-  std::unique_ptr<SharedMemoryServer> shared_memory_;
+  std::shared_ptr<wire::TlsContext> tls_;
+  std::unique_ptr<SharedMemoryHost> shared_memory_;
+  std::unique_ptr<DirectServer> direct_;
+  std::unique_ptr<Listener> local_listener_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;

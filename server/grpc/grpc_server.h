@@ -1,4 +1,4 @@
-// The APIs, health and reflection on one address.
+// The APIs, health, reflection and direct connections on one address, and shared memory.
 #pragma once
 
 #include <memory>
@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/server_state.h"
-#include "wire/tls.h"
+#include "wire/tls_context.h"
 
 namespace glm_offload {
 
@@ -18,10 +18,11 @@ class GrpcServer {
     int64_t max_request_bytes = 0;
     int64_t max_transport_bytes = 0;
     int64_t max_shared_bytes = 0;
+    bool direct_connections = true;
     absl::Duration max_connection_age = absl::InfiniteDuration();
     std::optional<wire::TlsFiles> tls;
     // While the queue refuses requests, a reply that has waited this long for its reader is
-    // dropped.
+    // dropped. A direct connection that stalls for this long is closed in any case.
     absl::Duration unread_reply_timeout = absl::Seconds(10);
   };
 

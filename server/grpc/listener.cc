@@ -22,6 +22,9 @@ namespace glm_offload {
 namespace {
 
 constexpr absl::Duration kPauseAfterError = absl::Milliseconds(100);
+// Past either limit, a connection that has sent nothing is passed on as it is.
+constexpr absl::Duration kWaitForFirstBytes = absl::Seconds(2);
+constexpr size_t kMaxSilent = 256;
 
 void SetTcpOption(const FileDescriptor& socket, int name, int value) {
   setsockopt(socket.get(), IPPROTO_TCP, name, &value, sizeof(value));
@@ -40,19 +43,13 @@ in_port_t& PortOf(SocketAddress& address) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& address,
-                                                         absl::Duration send_timeout) {
+                                                         absl::Duration send_timeout, int type) {
   std::unique_ptr<Listener> listener(new Listener);
   listener->address_ = address;
-  absl::string_view name = address;
-  absl::Status status;
-  if (absl::ConsumePrefix(&name, "unix://") || absl::ConsumePrefix(&name, "unix:")) {
-    status = listener->ListenOnUnixSocket(std::string(name));
-    if (status.ok()) listener->socket_file_ = std::string(name);
-  } else if (absl::ConsumePrefix(&name, "unix-abstract:")) {
-    status = listener->ListenOnUnixSocket('\0' + std::string(name));
-  } else {
-    status = listener->ListenOnTcp(send_timeout);
-  }
+  const bool is_unix =
+      absl::StartsWith(address, "unix:") || absl::StartsWith(address, "unix-abstract:");
+  const absl::Status status =
+      is_unix ? listener->ListenOnUnixSocket(type) : listener->ListenOnTcp(send_timeout);
   if (status.ok()) return listener;
   return absl::UnavailableError(
       absl::StrCat("cannot listen for gRPC on ", address, ": ", status.message()));
@@ -63,19 +60,16 @@ Listener::~Listener() {
   if (!socket_file_.empty()) unlink(socket_file_.c_str());
 }
 
-absl::Status Listener::ListenOnUnixSocket(const std::string& name) {
-  SocketAddress address{.size = static_cast<socklen_t>(sizeof(sa_family_t) + name.size())};
-  auto& local = reinterpret_cast<sockaddr_un&>(address.storage);
-  if (name.empty() || name.size() >= sizeof(local.sun_path)) {
-    return absl::UnavailableError("expected a path of 1 to 107 bytes");
-  }
-  local.sun_family = AF_UNIX;
-  name.copy(local.sun_path, name.size());
+absl::Status Listener::ListenOnUnixSocket(int type) {
+  ASSIGN_OR_RETURN(const SocketAddress address, ParseTarget(address_));
+  // Empty for an abstract socket.
+  const std::string file = reinterpret_cast<const sockaddr_un&>(address.storage).sun_path;
   // A server that was killed leaves its socket file behind.
   std::error_code ignored;
-  if (std::filesystem::is_socket(name, ignored) && RefusesConnections(address))
-    unlink(name.c_str());
-  ASSIGN_OR_RETURN(sockets_.emplace_back(), ListenOn(address));
+  if (std::filesystem::is_socket(file, ignored) && RefusesConnections(address))
+    unlink(file.c_str());
+  ASSIGN_OR_RETURN(sockets_.emplace_back(), ListenOn(address, type));
+  socket_file_ = file;
   return absl::OkStatus();
 }
 
@@ -111,28 +105,48 @@ absl::Status Listener::ListenOnTcp(absl::Duration send_timeout) {
 }
 
 absl::Status Listener::Start(OnConnection on_connection) {
-  ASSIGN_OR_RETURN(thread_, StartThread("gRPC listener",
-                                        [this, pass = std::move(on_connection)] { Run(pass); }));
+  ASSIGN_OR_RETURN(thread_,
+                   StartThread("listener", [this, pass = std::move(on_connection)] { Run(pass); }));
   return absl::OkStatus();
 }
 
 void Listener::Run(const OnConnection& on_connection) {
+  struct Silent {
+    int listening_socket;
+    FileDescriptor connection;
+    absl::Time passed_on_at;
+  };
+  std::vector<Silent> silent;  // Oldest first.
   std::vector<pollfd> watched;
-  watched.reserve(sockets_.size());
-  for (const FileDescriptor& socket : sockets_) watched.push_back({socket.get(), POLLIN});
   bool failing = false;
   while (true) {
-    if (poll(watched.data(), watched.size(), -1) < 0) absl::SleepFor(kPauseAfterError);
-    for (const pollfd& socket : watched) {
-      if ((socket.revents & POLLHUP) != 0) return;  // The destructor has shut it down.
-      if ((socket.revents & POLLIN) == 0) continue;
-      FileDescriptor connection(accept4(socket.fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    watched.clear();
+    for (const Silent& each : silent) watched.push_back({each.connection.get(), POLLIN});
+    for (const FileDescriptor& socket : sockets_) watched.push_back({socket.get(), POLLIN});
+    const int timeout = silent.empty() ? -1 : absl::ToInt64Milliseconds(kWaitForFirstBytes / 4);
+    if (poll(watched.data(), watched.size(), timeout) < 0) absl::SleepFor(kPauseAfterError);
+
+    const pollfd* event = watched.data();
+    size_t count = silent.size();
+    for (Silent& each : std::exchange(silent, {})) {
+      const bool spoke = event++->revents != 0;
+      if (spoke || count > kMaxSilent || absl::Now() >= each.passed_on_at) {
+        --count;
+        on_connection(each.listening_socket, std::move(each.connection));
+      } else {
+        silent.push_back(std::move(each));
+      }
+    }
+    for (; event != watched.data() + watched.size(); ++event) {
+      if ((event->revents & POLLHUP) != 0) return;  // The destructor has shut it down.
+      if ((event->revents & POLLIN) == 0) continue;
+      FileDescriptor connection(accept4(event->fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
       if (connection.valid()) {
         failing = false;
-        on_connection(socket.fd, std::move(connection));
+        silent.push_back({event->fd, std::move(connection), absl::Now() + kWaitForFirstBytes});
       } else if (errno != EAGAIN && errno != ECONNABORTED && errno != EINVAL) {
         if (!std::exchange(failing, true)) {
-          spdlog::warn("new gRPC connections must wait: {}", std::strerror(errno));
+          spdlog::warn("new connections must wait: {}", std::strerror(errno));
         }
         absl::SleepFor(kPauseAfterError);
       }

@@ -49,8 +49,8 @@ struct Batch {
 
 // Advice to the scheduler. It affects only speed.
 struct SchedulerHints {
-  // A smaller batch costs nearly as much as one of this size, and far more than a round trip, so
-  // a short wait for more requests pays. 0 means that waiting never pays.
+  // On a dense layer, a smaller batch costs nearly as much as one of this size, so it can pay to
+  // wait for other callers. 0 means that waiting never pays.
   int64_t preferred_batch_rows = 0;
   // While a batch is in flight, start another only if this many rows wait. Fewer rows gain more
   // from merging with later ones than from overlapping their copies.
@@ -58,8 +58,6 @@ struct SchedulerHints {
 };
 
 struct ExecutorCapabilities {
-  // Batches run on the host's cores, so a thread that busy-polls would slow them down.
-  bool uses_host_cores = true;
   // The device can fail between batches, which only running a batch reveals.
   bool can_fail_while_idle = false;
   // A batch that takes longer than this has hung.
@@ -68,9 +66,7 @@ struct ExecutorCapabilities {
 
 // An accelerator's batches take milliseconds.
 inline constexpr ExecutorCapabilities kAcceleratorCapabilities = {
-    .uses_host_cores = false,
-    .can_fail_while_idle = true,
-    .default_batch_timeout = absl::Seconds(30)};
+    .can_fail_while_idle = true, .default_batch_timeout = absl::Seconds(30)};
 
 struct ExecutorInfo {
   std::string device;             // "cpu" or "cuda:N". For display: decide by `capabilities`.

@@ -1,6 +1,7 @@
 #include "base/call_deadline.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/status_macros.h"
 
@@ -12,7 +13,7 @@ absl::Status CallDeadline::Check(absl::Time now) {
   }
   if (status_.ok() && now >= next_cancel_check_) {
     next_cancel_check_ = now + kCancelCheckPeriod;
-    if (cancelled_ && cancelled_()) status_ = absl::CancelledError("the call was cancelled");
+    if (cancelled_()) status_ = absl::CancelledError("the call was cancelled");
   }
   return status_;
 }
@@ -21,9 +22,11 @@ absl::Status CallDeadline::Wait(absl::FunctionRef<bool(absl::Time)> wait) {
   while (true) {
     const absl::Time now = absl::Now();
     RETURN_IF_ERROR(Check(now));
-    if (wait(now < busy_poll_end_ ? absl::UnixEpoch() : std::min(expiry_, next_cancel_check_))) {
+    const bool polling = now < busy_poll_end_;
+    if (wait(polling ? absl::UnixEpoch() : std::min(expiry_, next_cancel_check_))) {
       return absl::OkStatus();
     }
+    if (polling) std::this_thread::yield();
   }
 }
 

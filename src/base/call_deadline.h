@@ -22,7 +22,7 @@ class CallDeadline {
   // Repeats wait(until), which blocks until then at the latest, until it returns true.
   absl::Status Wait(absl::FunctionRef<bool(absl::Time until)> wait);
 
-  // Until then, Wait polls without blocking.
+  // Until then, Wait polls without blocking, and lets any other thread have the core first.
   void BusyPollUntil(absl::Time end) { busy_poll_end_ = end; }
 
  private:
@@ -30,7 +30,8 @@ class CallDeadline {
 
   absl::Time expiry_;
   std::function<bool()> cancelled_;
-  absl::Time next_cancel_check_ = absl::Now() + kCancelCheckPeriod;
+  absl::Time next_cancel_check_ =
+      cancelled_ ? absl::Now() + kCancelCheckPeriod : absl::InfiniteFuture();
   absl::Time busy_poll_end_ = absl::InfinitePast();
   absl::Status status_;
 };

@@ -46,8 +46,4 @@ int AvailableCpus() {
   return std::max(cpus, 1);
 }
 
-absl::Duration SpinTime() {
-  return AvailableCpus() >= 4 ? absl::Microseconds(400) : absl::ZeroDuration();
-}
-
 }  // namespace glm_offload

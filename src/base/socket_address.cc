@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <netdb.h>
+#include <sys/un.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -42,6 +43,41 @@ std::string SocketAddress::ToString() const {
   return family() == AF_INET6 ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }
 
+std::string SocketAddress::ToTarget() const {
+  if (family() == AF_UNIX) return "unix:";
+  const std::string text = ToString();
+  // A socket that takes both families shows IPv4 peers so.
+  if (absl::StartsWith(text, "[::ffff:") && absl::StrContains(text, '.')) {
+    return "ipv4:" + absl::StrReplaceAll(text, {{"[::ffff:", ""}, {"]", ""}});
+  }
+  return (family() == AF_INET6 ? "ipv6:" : "ipv4:") + absl::StrReplaceAll(text, {{"%", "%25"}});
+}
+
+absl::StatusOr<SocketAddress> ParseTarget(absl::string_view target) {
+  if (absl::ConsumePrefix(&target, "ipv4:") || absl::ConsumePrefix(&target, "ipv6:")) {
+    const auto found =
+        Resolve(absl::StrReplaceAll(target, {{"%25", "%"}}), HostSyntax::kNumberOnly);
+    if (!found.ok()) return found.status();
+    return found->front();
+  }
+  std::string name;
+  if (absl::ConsumePrefix(&target, "unix://") || absl::ConsumePrefix(&target, "unix:")) {
+    name = std::string(target);
+  } else if (absl::ConsumePrefix(&target, "unix-abstract:")) {
+    name = '\0' + std::string(target);
+  }
+  SocketAddress address{.size = static_cast<socklen_t>(sizeof(sa_family_t) + name.size())};
+  auto& local = reinterpret_cast<sockaddr_un&>(address.storage);
+  if (name.empty() || name.size() >= sizeof(local.sun_path)) {
+    return absl::UnavailableError("expected a path of 1 to 107 bytes");
+  }
+  local.sun_family = AF_UNIX;
+  name.copy(local.sun_path, name.size());
+  return address;
+}
+
+std::string HostOf(absl::string_view host_and_port) { return SplitHostAndPort(host_and_port).host; }
+
 absl::StatusOr<std::vector<SocketAddress>> Resolve(absl::string_view host_and_port,
                                                    HostSyntax syntax) {
   const auto failure = [&](absl::string_view reason) {
@@ -70,8 +106,8 @@ absl::StatusOr<std::vector<SocketAddress>> Resolve(absl::string_view host_and_po
   return addresses;
 }
 
-absl::StatusOr<FileDescriptor> ListenOn(const SocketAddress& address) {
-  FileDescriptor listener(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+absl::StatusOr<FileDescriptor> ListenOn(const SocketAddress& address, int type) {
+  FileDescriptor listener(socket(address.family(), type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   const auto set = [&](int level, int option, int value) {
     return setsockopt(listener.get(), level, option, &value, sizeof(value)) == 0;
   };

@@ -19,14 +19,13 @@ absl::StatusOr<std::unique_ptr<BatchQueue>> BatchQueue::Create(Executor& executo
 BatchQueue::BatchQueue(Executor& executor, Options options)
     : executor_(executor),
       options_(std::move(options)),
-      scheduler_({options_.max_batch_rows, executor.info().max_batches_in_flight,
-                  executor.info().hints}) {}
+      scheduler_({options_.layers, executor.info().max_batches_in_flight,
+                  executor.info().hints.min_rows_to_pipeline}) {}
 
 BatchQueue::~BatchQueue() {
   mutex_.Lock();
   stopping_ = true;
   RefuseFromNowOn(absl::UnavailableError("the server is shutting down"));
-  should_wake_ = true;
   UnlockAndCallBack();
 }
 
@@ -38,9 +37,16 @@ void BatchQueue::Submit(Request request) {
     job.outcome.status = refusal_;
     ended_.push_back(std::move(job));
   } else {
-    scheduler_.Add(id, job.request.layer, job.request.rows.rows, job.request.deadline);
+    const Request& added = job.request;
+    scheduler_.Add({id, added.layer, added.rows.rows, added.deadline, added.caller}, job.submitted);
+    const bool may_block = added.may_block;
     jobs_.emplace(id, std::move(job));
     StartBatches();
+    if (may_block && ended_.empty() && CanFinishBatch() && running_.size() == 1 &&
+        std::ranges::count(running_.front().requests, id) > 0) {
+      FinishOldestBatch();
+      StartBatches();
+    }
   }
   UnlockAndCallBack();
 }
@@ -74,19 +80,19 @@ void BatchQueue::StartBatches() {
   if (std::exchange(starting_, true)) return;
   // A batch that failed to start leaves the executor unusable.
   while (running_.empty() || running_.back().start_status == absl::OkStatus()) {
+    if (!scheduler_.HasWorkAndRoom()) break;
     const absl::Time now = options_.now();
-    if (!scheduler_.ShouldStartBatch(now)) break;
     for (const RequestId id : scheduler_.RemoveExpired(now)) {
       Withdraw(id, absl::DeadlineExceededError("the deadline passed in the queue"));
     }
-    if (!scheduler_.ShouldStartBatch(now)) break;
+    const std::optional<BatchScheduler::Plan> plan = scheduler_.StartBatch(now);
+    if (!plan) break;
     // It is listed before it starts, since starting it may be what hangs.
-    RunningBatch& running = AddRunningBatch(scheduler_.StartBatch(), now);
+    RunningBatch& running = AddRunningBatch(*plan, now);
     UnlockAndWake();
     absl::Status status = executor_.Start(running.batch);
     mutex_.Lock();
     running.start_status = std::move(status);
-    should_wake_ = true;
   }
   starting_ = false;
 }
@@ -106,7 +112,12 @@ BatchQueue::RunningBatch& BatchQueue::AddRunningBatch(const BatchScheduler::Plan
   return running;
 }
 
+bool BatchQueue::CanFinishBatch() const {
+  return !finishing_ && !running_.empty() && running_.front().start_status;
+}
+
 void BatchQueue::FinishOldestBatch() {
+  finishing_ = true;
   RunningBatch& running = running_.front();
   absl::Status status = running.start_status.value_or(absl::OkStatus());
   mutex_.Unlock();
@@ -119,7 +130,6 @@ void BatchQueue::FinishOldestBatch() {
 
   if (!status.ok()) Fail(status);
   const int64_t batch_rows = running.batch.rows();
-  int64_t answered = 0;
   for (size_t i = 0; i < running.requests.size(); ++i) {
     Job& job = jobs_.at(running.requests[i]);
     Outcome& outcome = job.outcome;
@@ -131,11 +141,12 @@ void BatchQueue::FinishOldestBatch() {
           "a result exceeds 65504, the largest fp16 value; send DTYPE_BF16 or DTYPE_F32"));
     }
     --job.slices_on_device;
-    if (EndIfComplete(job)) ++answered;
+    EndIfComplete(job);
   }
   running_.pop_front();
   ++finished_batches_;
-  scheduler_.FinishBatch(now, times.whole, answered);
+  scheduler_.FinishBatch(now, times.own);
+  finishing_ = false;
 }
 
 void BatchQueue::Withdraw(RequestId id, const absl::Status& status) {
@@ -146,13 +157,12 @@ void BatchQueue::Withdraw(RequestId id, const absl::Status& status) {
   EndIfComplete(found->second);
 }
 
-bool BatchQueue::EndIfComplete(Job& job) {
+void BatchQueue::EndIfComplete(Job& job) {
   const RequestId id = job.request.id;
-  if (job.slices_on_device > 0 || scheduler_.IsWaiting(id)) return false;
+  if (job.slices_on_device > 0 || scheduler_.IsWaiting(id)) return;
   if (!job.started) job.outcome.queue_time = options_.now() - job.submitted;
   ended_.push_back(std::move(job));
   jobs_.erase(id);
-  return true;
 }
 
 void BatchQueue::RefuseFromNowOn(const absl::Status& status) {
@@ -174,9 +184,11 @@ void BatchQueue::Fail(const absl::Status& error) {
 
 void BatchQueue::UnlockAndWake() {
   // Woken any earlier, the thread would only block again, on the mutex.
-  const bool wake = std::exchange(should_wake_, false);
+  const bool wake = sleeps_until_ != absl::InfinitePast() &&
+                    (stopping_ || CanFinishBatch() || scheduler_.delayed_until() < sleeps_until_);
+  if (wake) sleeps_until_ = absl::InfinitePast();
   mutex_.Unlock();
-  if (wake) batch_started_.Signal();
+  if (wake) has_work_.Signal();
 }
 
 void BatchQueue::UnlockAndCallBack() {
@@ -188,18 +200,18 @@ void BatchQueue::UnlockAndCallBack() {
 void BatchQueue::Run() {
   mutex_.Lock();
   while (!stopping_ || !running_.empty()) {
-    const absl::Time now = options_.now();
     // The device gets its next batch before anyone gets a reply.
     StartBatches();
     if (!ended_.empty()) {
       UnlockAndCallBack();
       mutex_.Lock();
-    } else if (!running_.empty() && running_.front().start_status) {
+    } else if (CanFinishBatch()) {
       FinishOldestBatch();
     } else if (!stopping_ || !running_.empty()) {
-      const absl::Duration delay = scheduler_.delayed_until() - now;
-      batch_started_.WaitUntil(
-          mutex_, delay > absl::ZeroDuration() ? absl::Now() + delay : absl::InfiniteFuture());
+      // A thread that is starting batches wakes this one afterwards.
+      sleeps_until_ = starting_ ? absl::InfiniteFuture() : scheduler_.delayed_until();
+      has_work_.WaitUntil(mutex_, absl::Now() + (sleeps_until_ - options_.now()));
+      sleeps_until_ = absl::InfinitePast();
     }
   }
   UnlockAndCallBack();

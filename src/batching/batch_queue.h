@@ -1,7 +1,8 @@
 // Runs the batches that a BatchScheduler plans, and tells each request how it ended.
 //
-// A request that finds the device idle starts at once, on the thread that submits it. One thread of
-// the queue waits for batches to finish, starts the next ones and calls back.
+// A request that finds the device idle starts at once, on the thread that submits it. That thread
+// may also finish it. Otherwise one thread of the queue waits for batches to finish, starts the
+// next ones and calls back.
 #pragma once
 
 #include <deque>
@@ -40,6 +41,9 @@ class BatchQueue {
     // Called exactly once, on any thread, when the device no longer touches the rows or they are
     // abandoned.
     std::function<void(const Outcome&)> done;
+    uint64_t caller = 0;  // The same for all requests of a front end.
+    // Submit may wait for the request's batch, which saves waking two threads.
+    bool may_block = false;
   };
 
   struct BatchTimes {
@@ -49,7 +53,7 @@ class BatchQueue {
 
   struct Options {
     int64_t hidden = 0;
-    std::vector<int64_t> max_batch_rows;  // By layer.
+    std::vector<BatchScheduler::LayerLimits> layers;
     std::function<absl::Time()> now = absl::Now;
     // Called before the batch's requests are done.
     std::function<void(const Batch&, const BatchTimes&)> on_batch = [](const auto&...) {};
@@ -101,8 +105,9 @@ class BatchQueue {
 
   RunningBatch& AddRunningBatch(const BatchScheduler::Plan& plan, absl::Time now)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool CanFinishBatch() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Withdraw(RequestId id, const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool EndIfComplete(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndIfComplete(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RefuseFromNowOn(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void UnlockAndWake() ABSL_UNLOCK_FUNCTION(mutex_);
   void UnlockAndCallBack() ABSL_UNLOCK_FUNCTION(mutex_);
@@ -112,20 +117,22 @@ class BatchQueue {
   const Options options_;
 
   Mutex mutex_;
-  CondVar batch_started_;
+  CondVar has_work_;
   BatchScheduler scheduler_ ABSL_GUARDED_BY(mutex_);
   absl::node_hash_map<RequestId, Job> jobs_ ABSL_GUARDED_BY(mutex_);
   std::deque<RunningBatch> running_ ABSL_GUARDED_BY(mutex_);
   std::vector<Job> ended_ ABSL_GUARDED_BY(mutex_);  // Not yet called back.
   std::vector<Request> abandoned_ ABSL_GUARDED_BY(mutex_);
   int64_t finished_batches_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool starting_ ABSL_GUARDED_BY(mutex_) = false;  // A thread is inside StartBatches.
-  bool should_wake_ ABSL_GUARDED_BY(mutex_) = false;
+  bool starting_ ABSL_GUARDED_BY(mutex_) = false;   // A thread is inside StartBatches.
+  bool finishing_ ABSL_GUARDED_BY(mutex_) = false;  // A thread is inside FinishOldestBatch.
+  // When thread_ will wake by itself. The infinite past unless it sleeps.
+  absl::Time sleeps_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);
   bool failed_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  absl::Time last_finish_ = absl::InfinitePast();  // Only thread_ uses it.
+  absl::Time last_finish_ = absl::InfinitePast();  // Only the thread that is finishing uses it.
   std::jthread thread_;
 };
 

@@ -10,10 +10,12 @@ namespace glm_offload {
 
 struct Caller {
   // The same for all who share one allowance of the queue: the calls of one gRPC connection, or
-  // the shared memory of one process.
+  // the direct connections of one client.
   uint64_t connection = 0;
   absl::Time deadline = absl::InfiniteFuture();
   bool local = false;  // On a Unix socket or loopback.
+  // Its requests come on a thread that has nothing else to do until their replies.
+  bool has_own_thread = false;
   Credential credential;
   // For the log.
   std::string peer;

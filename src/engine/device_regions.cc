@@ -6,14 +6,10 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "engine/access.h"
+#include "engine/validate.h"
 #include "wire/errors.h"
 
 namespace glm_offload {
-namespace {
-
-constexpr int64_t kOffsetAlignment = 16;
-
-}  // namespace
 
 absl::StatusOr<v1::DeviceRegion> DeviceRegions::Open(int64_t bytes) {
   if (bytes <= 0) {
@@ -60,19 +56,8 @@ absl::StatusOr<std::shared_ptr<DeviceRegions::Region>> DeviceRegions::Locate(
   }
   const Region& region = *found->second;
   if (region.retired) return wire::RetiredRegionError();
-  for (const int64_t offset : {location.input_offset(), location.output_offset()}) {
-    if (offset < 0 || offset > region.bytes - bytes || offset % kOffsetAlignment != 0) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("expected an offset that is a multiple of %d and leaves %d bytes in a "
-                          "region of %d, got %d",
-                          kOffsetAlignment, bytes, region.bytes, offset));
-    }
-  }
-  const int64_t distance = std::abs(location.input_offset() - location.output_offset());
-  if (distance != 0 && distance < bytes) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "expected the offsets to be equal or at least %d bytes apart, got %d", bytes, distance));
-  }
+  RETURN_IF_ERROR(
+      CheckOffsets(location.input_offset(), location.output_offset(), bytes, region.bytes));
   rows.input = region.memory.get() + location.input_offset();
   rows.output = region.memory.get() + location.output_offset();
   return found->second;

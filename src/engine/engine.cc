@@ -55,14 +55,18 @@ v1::ModelInfo Describe(const Model& model, const ExecutorInfo& backend,
   return info;
 }
 
-std::vector<int64_t> MaxBatchRowsByLayer(const Model& model, const ExecutorInfo& executor) {
-  std::vector<int64_t> rows;
-  rows.reserve(model.layers.size());
+std::vector<BatchScheduler::LayerLimits> LimitsByLayer(const Model& model,
+                                                       const ExecutorInfo& executor) {
+  const RoutingSpec& routing = model.spec.routing;
+  std::vector<BatchScheduler::LayerLimits> limits;
   for (const LayerWeights& layer : model.layers) {
-    rows.push_back(layer.experts.empty() ? executor.max_batch_rows
-                                         : executor.max_expert_batch_rows);
+    const bool dense = layer.experts.empty();
+    const int64_t most = dense ? executor.max_batch_rows : executor.max_expert_batch_rows;
+    // Each expert gets only some of the rows.
+    const int64_t spread = dense ? 1 : routing.experts / routing.experts_per_token;
+    limits.push_back({most, std::min(most, executor.hints.preferred_batch_rows * spread)});
   }
-  return rows;
+  return limits;
 }
 
 }  // namespace
@@ -108,7 +112,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(const Model& model, Backe
       engine->queue_,
       BatchQueue::Create(*backend.executor,
                          {.hidden = model.spec.hidden,
-                          .max_batch_rows = MaxBatchRowsByLayer(model, backend.executor->info()),
+                          .layers = LimitsByLayer(model, backend.executor->info()),
                           .on_batch = std::bind_front(&Engine::RecordBatch, engine.get()),
                           .on_failure = options.on_device_failure}));
   engine->backend_ = std::move(backend);
@@ -131,7 +135,11 @@ absl::StatusOr<BatchQueue::Request> Engine::Admit(Call& call) {
   ASSIGN_OR_RETURN(RowSpan rows, ValidateRows(call.request, info_));
   call.report.tokens = rows.rows;
   RETURN_IF_ERROR(PlaceRows(call, rows));
-  return BatchQueue::Request{.layer = layer, .rows = rows, .deadline = call.request.deadline};
+  return BatchQueue::Request{.layer = layer,
+                             .rows = rows,
+                             .deadline = call.request.deadline,
+                             .caller = call.caller.connection,
+                             .may_block = call.caller.has_own_thread};
 }
 
 absl::Status Engine::PlaceRows(Call& call, RowSpan& rows) {
@@ -149,11 +157,17 @@ absl::Status Engine::PlaceRows(Call& call, RowSpan& rows) {
     ASSIGN_OR_RETURN(call.region,
                      regions_->Locate(call.request.message.device_location(), bytes, rows));
   } else if (const auto* shared = std::get_if<SharedMemoryPayload>(&call.request.payload)) {
-    rows.input = rows.output = shared->memory.get();
+    rows.input = shared->memory.get() + call.request.message.shared_input_offset();
+    rows.output = shared->memory.get() + call.request.message.shared_output_offset();
   } else {
     // The result replaces the input, so a reply holds no byte that its own caller did not cause.
     rows.input = rows.output = call.reply.owner.get();
-    std::get<InlinePayload>(call.request.payload).CopyTo(rows.output);
+    if (const auto* unread = std::get_if<UnreadPayload>(&call.request.payload)) {
+      RETURN_IF_ERROR(unread->read(rows.output));
+      call.arrived = absl::Now();
+    } else {
+      std::get<InlinePayload>(call.request.payload).CopyTo(rows.output);
+    }
     call.reply.data = {rows.output, static_cast<size_t>(bytes)};
   }
   return absl::OkStatus();

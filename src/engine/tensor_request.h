@@ -1,6 +1,7 @@
 // A request for a tensor and its reply, whichever protocol carries them.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <variant>
 
@@ -12,7 +13,13 @@ namespace glm_offload {
 // The data that came in the message. It is not used after the request has been submitted.
 using InlinePayload = wire::Pieces;
 
-// The start of this memory holds the input, and receives the result.
+// Data that is still in the socket. It is read, if at all, before Session::Forward returns.
+struct UnreadPayload {
+  int64_t bytes = 0;
+  std::function<absl::Status(std::byte* room)> read;
+};
+
+// Memory that holds the input and receives the result, at the offsets in the message.
 struct SharedMemoryPayload {
   std::shared_ptr<std::byte> memory;
   int64_t bytes = 0;
@@ -21,13 +28,13 @@ struct SharedMemoryPayload {
 struct TensorRequest {
   v1::ForwardDenseRequest message;  // Without its tensor's data.
   // Unused if the message names a device region.
-  std::variant<InlinePayload, SharedMemoryPayload> payload;
+  std::variant<InlinePayload, UnreadPayload, SharedMemoryPayload> payload;
   absl::Time deadline = absl::InfiniteFuture();  // The session sets it.
 };
 
 struct TensorReply {
   v1::ForwardDenseResponse message;  // Without its tensor's data.
-  absl::Span<const std::byte> data;  // Only for an inline payload.
+  absl::Span<const std::byte> data;  // Only for a payload that came over the wire.
   std::shared_ptr<std::byte> owner;  // Keeps `data` valid, and its room in the queue taken.
 };
 

@@ -89,6 +89,21 @@ absl::StatusOr<int> FindLayer(std::optional<int> number, const v1::ModelInfo& in
       names(served), layer, info.num_layers());
 }
 
+absl::Status CheckOffsets(int64_t input, int64_t output, int64_t bytes, int64_t region_bytes) {
+  for (const int64_t offset : {input, output}) {
+    if (offset < 0 || offset > region_bytes - bytes || offset % wire::kOffsetAlignment != 0) {
+      return Invalid(
+          "expected an offset that is a multiple of %d and leaves %d bytes in a region of %d, got "
+          "%d",
+          wire::kOffsetAlignment, bytes, region_bytes, offset);
+    }
+  }
+  const int64_t distance = std::abs(input - output);
+  if (distance == 0 || distance >= bytes) return absl::OkStatus();
+  return Invalid("expected the offsets to be equal or at least %d bytes apart, got %d", bytes,
+                 distance);
+}
+
 absl::StatusOr<RowSpan> ValidateRows(const TensorRequest& whole, const v1::ModelInfo& info) {
   const v1::ForwardDenseRequest& request = whole.message;
   RETURN_IF_ERROR(CheckFingerprint(request.weights_fingerprint(), info));
@@ -104,11 +119,13 @@ absl::StatusOr<RowSpan> ValidateRows(const TensorRequest& whole, const v1::Model
   ASSIGN_OR_RETURN(rows.rows, CountRows(tensor, info.hidden_size()));
 
   const int64_t expected = rows.on_device ? 0 : rows.rows * info.hidden_size() * SizeOf(rows.dtype);
-  const auto* data = std::get_if<InlinePayload>(&whole.payload);
-  if (data != nullptr && data->size() != expected) {
+  int64_t sent = expected;
+  if (const auto* data = std::get_if<InlinePayload>(&whole.payload)) sent = data->size();
+  if (const auto* data = std::get_if<UnreadPayload>(&whole.payload)) sent = data->bytes;
+  if (sent != expected) {
     return Invalid("expected %d bytes of data for %s [%s]%s, got %d", expected, NameOf(rows.dtype),
                    absl::StrJoin(tensor.shape(), ", "), rows.on_device ? " in a device region" : "",
-                   data->size());
+                   sent);
   }
   if (expected > info.max_request_bytes()) {
     return absl::ResourceExhaustedError(
@@ -119,6 +136,10 @@ absl::StatusOr<RowSpan> ValidateRows(const TensorRequest& whole, const v1::Model
   if (shared != nullptr && expected > shared->bytes) {
     return Invalid("expected a tensor that fits in the %d bytes of shared memory, got %d",
                    shared->bytes, expected);
+  }
+  if (shared != nullptr) {
+    RETURN_IF_ERROR(CheckOffsets(request.shared_input_offset(), request.shared_output_offset(),
+                                 expected, shared->bytes));
   }
   return rows;
 }

@@ -27,4 +27,7 @@ absl::StatusOr<int> FindRequestedLayer(const Request& request, const v1::ModelIn
 // The request's rows, with no memory yet.
 absl::StatusOr<RowSpan> ValidateRows(const TensorRequest& request, const v1::ModelInfo& info);
 
+// For an input and an output of `bytes` each, in a device region or in shared memory.
+absl::Status CheckOffsets(int64_t input, int64_t output, int64_t bytes, int64_t region_bytes);
+
 }  // namespace glm_offload

@@ -1,5 +1,6 @@
-find_package(OpenSSL REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 
-glm_library(codec SOURCES codec.cc local_socket.cc DEPS glm_tensor glm_messages)
-glm_library(wire SOURCES grpc_call.cc grpc_transport.cc resolver.cc tls.cc DEPS glm_codec gRPC::grpc++
-            PRIVATE_DEPS OpenSSL::SSL)
+glm_library(codec SOURCES codec.cc DEPS glm_tensor glm_messages)
+glm_library(sockets SOURCES byte_stream.cc direct_protocol.cc local_socket.cc tls_context.cc
+            DEPS glm_codec PRIVATE_DEPS OpenSSL::SSL)
+glm_library(wire SOURCES grpc_call.cc grpc_transport.cc resolver.cc tls.cc DEPS glm_sockets gRPC::grpc++)

@@ -19,6 +19,9 @@ namespace glm_offload::wire {
 // The most that a message may hold besides its tensor's data.
 inline constexpr int kMaxEnvelopeBytes = 64 * 1024;
 
+// Of a tensor in a device region or in shared memory.
+inline constexpr int64_t kOffsetAlignment = 16;
+
 // Bytes that arrived in several pieces.
 struct Pieces {
   std::vector<absl::Span<const std::byte>> spans;

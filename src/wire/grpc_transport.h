@@ -8,10 +8,9 @@
 #include <vector>
 
 #include "wire/codec.h"
+#include "wire/tls_context.h"
 
 namespace glm_offload::wire {
-
-enum class Role { kClient, kServer };
 
 // gRPC aborts, or never recovers, if it lacks threads or file descriptors when it starts. Call this
 // before its first use: it fails with UNAVAILABLE and the cause instead.

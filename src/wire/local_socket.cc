@@ -1,33 +1,24 @@
 #include "wire/local_socket.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
+#include <sys/vfs.h>
 
 #include <cerrno>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "base/socket_address.h"
+#include "base/status_macros.h"
 
 namespace glm_offload::wire {
 namespace {
 
 constexpr size_t kMaxPacketBytes = 8192;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-
-absl::StatusOr<FileDescriptor> OpenSocket(const std::string& name, decltype(bind) attach) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length =
-      absl::StrCat("glm-offload-", name).copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
-  FileDescriptor opened(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!opened.valid() || attach(opened.get(), reinterpret_cast<sockaddr*>(&address),
-                                offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot open the socket for shared memory");
-  }
-  return opened;
-}
 
 // A packet, with room for one file.
 struct Packet {
@@ -44,16 +35,15 @@ struct Packet {
 
 }  // namespace
 
-absl::StatusOr<FileDescriptor> ListenLocally(const std::string& name) {
-  return OpenSocket(name, [](int socket, const sockaddr* address, socklen_t size) noexcept {
-    return bind(socket, address, size) == 0 ? listen(socket, SOMAXCONN) : -1;
-  });
+std::string LocalSocketTarget(const std::string& name) {
+  return absl::StrCat("unix-abstract:glm-offload-", name);
 }
 
 absl::StatusOr<FileDescriptor> ConnectLocally(const std::string& name) {
-  return OpenSocket(name, [](int socket, const sockaddr* address, socklen_t size) noexcept {
-    return connect(socket, address, size);
-  });
+  ASSIGN_OR_RETURN(const SocketAddress address, ParseTarget(LocalSocketTarget(name)));
+  FileDescriptor opened(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (opened.valid() && connect(opened.get(), address.get(), address.size) == 0) return opened;
+  return absl::ErrnoToStatus(errno, "cannot open the socket for shared memory");
 }
 
 bool SendPacket(const FileDescriptor& socket, const google::protobuf::MessageLite& message,
@@ -97,10 +87,13 @@ absl::StatusOr<FileDescriptor> CreateSealedMemory(int64_t bytes) {
 absl::StatusOr<std::shared_ptr<std::byte>> MapSealedMemory(const FileDescriptor& file,
                                                            int64_t bytes) {
   struct stat facts {};
+  struct statfs kind {};
   const int seals = fcntl(file.get(), F_GET_SEALS);
   if (seals < 0 || (seals & kSeals) != kSeals || fstat(file.get(), &facts) != 0 ||
-      facts.st_size < bytes) {
-    return absl::FailedPreconditionError("the shared memory is too small or not sealed");
+      facts.st_size < bytes || fstatfs(file.get(), &kind) != 0 || kind.f_type != TMPFS_MAGIC) {
+    // Huge pages can run out, and then an access would fault.
+    return absl::FailedPreconditionError(
+        "the shared memory is too small, not sealed or of huge pages");
   }
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map shared memory");

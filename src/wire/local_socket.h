@@ -14,8 +14,9 @@
 
 namespace glm_offload::wire {
 
-// Neither kind of socket blocks. `name` gets a prefix, so it can be no other program's.
-absl::StatusOr<FileDescriptor> ListenLocally(const std::string& name);
+// Where to listen, with SOCK_SEQPACKET. `name` gets a prefix, so it can be no other program's.
+std::string LocalSocketTarget(const std::string& name);
+// The socket does not block.
 absl::StatusOr<FileDescriptor> ConnectLocally(const std::string& name);
 
 // Each is false if the peer is gone or does not keep to the protocol.

@@ -1,7 +1,6 @@
 #include "wire/resolver.h"
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/socket_address.h"
 #include "base/status_macros.h"
@@ -12,10 +11,7 @@ namespace {
 
 absl::Status Append(absl::string_view name, HostSyntax syntax, Resolution& resolution) {
   ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(name, syntax));
-  for (const SocketAddress& address : addresses) {
-    resolution.addresses.push_back((address.family() == AF_INET6 ? "ipv6:" : "ipv4:") +
-                                   absl::StrReplaceAll(address.ToString(), {{"%", "%25"}}));
-  }
+  for (const SocketAddress& address : addresses) resolution.addresses.push_back(address.ToTarget());
   return absl::OkStatus();
 }
 

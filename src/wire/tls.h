@@ -2,9 +2,8 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
-#include "absl/status/statusor.h"
+#include "wire/tls_context.h"
 
 namespace grpc {
 class ChannelCredentials;
@@ -13,16 +12,8 @@ class ServerCredentials;
 
 namespace glm_offload::wire {
 
-struct TlsFiles {
-  std::string certificate;  // With its chain.
-  std::string key;
-  std::string authorities;  // That sign the other side's certificate.
-};
-
-// With authorities, callers must present a certificate.
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerTls(const TlsFiles& files);
-
-// Without authorities, those of the system are trusted.
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientTls(const TlsFiles& files);
+// gRPC accepts any files, and then fails each handshake, so create a TlsContext from them first.
+std::shared_ptr<grpc::ServerCredentials> ServerTls(const TlsFiles& files);
+std::shared_ptr<grpc::ChannelCredentials> ClientTls(const TlsFiles& files);
 
 }  // namespace glm_offload::wire

@@ -24,17 +24,16 @@ class Queue : public testing::Test {
 
   void Open(int in_flight = 1, int64_t min_rows_to_pipeline = 0, int64_t preferred_batch_rows = 0) {
     backend_.emplace(ExecutorInfo{.max_batches_in_flight = in_flight,
-                                  .hints = {.preferred_batch_rows = preferred_batch_rows,
-                                            .min_rows_to_pipeline = min_rows_to_pipeline}});
+                                  .hints = {.min_rows_to_pipeline = min_rows_to_pipeline}});
     queue_ = BatchQueue::Create(*backend_, {.hidden = 1,
-                                            .max_batch_rows = {kMaxRows, kMaxRows, kMaxRows},
-                                            .now = [this] { return At(seconds_); },
+                                            .layers = {3, {kMaxRows, preferred_batch_rows}},
+                                            .now = [this] { return At(ticks_); },
                                             .on_failure = [this](const auto&) { ++failures_; }})
                  .value();
   }
   void TearDown() override { backend_->AllowAll(); }
 
-  static absl::Time At(int seconds) { return absl::FromUnixSeconds(seconds); }
+  absl::Time At(int ticks) const { return absl::UnixEpoch() + ticks * tick_; }
 
   // Requests are named a, b, c and so on.
   void Submit(int layer, int64_t rows, absl::Time deadline = absl::InfiniteFuture()) {
@@ -45,7 +44,9 @@ class Queue : public testing::Test {
                     layer,
                     {data, data, rows},
                     deadline,
-                    [promise](const auto& outcome) { promise->set_value(outcome); }});
+                    [promise](const auto& outcome) { promise->set_value(outcome); },
+                    caller_,
+                    may_block_});
   }
   void Cancel(int name) { queue_->Cancel(name, absl::CancelledError()); }
   const BatchQueue::Outcome& Await(int name) { return outcomes_[name - 'a'].get(); }
@@ -72,9 +73,12 @@ class Queue : public testing::Test {
     return Started();
   }
 
+  absl::Duration tick_ = absl::Seconds(1);
+  uint64_t caller_ = 0;
+  bool may_block_ = false;
   std::vector<std::byte> memory_ = std::vector<std::byte>(2000 * kStretch);
   std::vector<std::shared_future<BatchQueue::Outcome>> outcomes_;
-  std::atomic<int> seconds_ = 0;
+  std::atomic<int> ticks_ = 0;
   std::atomic<int> failures_ = 0;
   std::optional<HeldExecutor> backend_;
   std::unique_ptr<BatchQueue> queue_;
@@ -106,17 +110,48 @@ TEST_F(Queue, StartsABatchWhileAnotherIsOnTheDevice) {
   EXPECT_THAT(Started(), ElementsAre("0: a10", "0: a10", "0: a10"));
 }
 
-TEST_F(Queue, HoldsADelayedBatchUntilItsTime) {
-  Open(/*in_flight=*/1, /*min_rows_to_pipeline=*/0, /*preferred_batch_rows=*/5);
+TEST_F(Queue, FinishesABatchOnAThreadThatMayBlock) {
+  Open();
+  backend_->AllowAll();
+  may_block_ = true;
+  for (int name = 'a'; name <= 'z'; ++name) {
+    Submit(0, 1);
+    ASSERT_TRUE(IsDone(name));
+  }
+  // The queue's thread takes the later slices.
+  Submit(0, 25);
+  EXPECT_OK(Await('z' + 1).status);
+}
+
+// Two callers have taken turns on layer 0, with batches of 10 ticks and no pauses, for long enough
+// to be known. The first has just been answered, and the second's request is h.
+class QueueWithTwoLoops : public Queue {
+ protected:
+  QueueWithTwoLoops() {
+    tick_ = absl::Milliseconds(1);  // The queue's thread sleeps by the real clock.
+    Open(/*in_flight=*/1, /*min_rows_to_pipeline=*/0, /*preferred_batch_rows=*/5);
+    Submit(0, 1);
+    for (int name = 'a'; name < 'h'; ++name) {
+      Started(name - 'a' + 1);
+      caller_ = 1 - caller_;
+      Submit(0, 1);
+      ticks_ += 10;
+      backend_->Allow(1);
+      Await(name);
+    }
+    caller_ = 0;
+  }
+};
+
+TEST_F(QueueWithTwoLoops, HoldsOneUntilTheOtherIsBack) {
+  ticks_ += 9;
   Submit(0, 1);
-  Submit(0, 1);
-  seconds_ = 1;
-  backend_->Allow(1);
-  // The next batch would have started before this answer.
-  Await('a');
-  EXPECT_THAT(Started(), ElementsAre("0: a1"));
-  seconds_ = 2;
-  EXPECT_THAT(RunAll(), ElementsAre("0: a1", "0: b1"));
+  EXPECT_EQ(Started(8).back(), "0: h1 i1");
+}
+
+TEST_F(QueueWithTwoLoops, HoldsOneForNoLongerThanABatchTakes) {
+  ticks_ += 10;
+  EXPECT_EQ(Started(8).back(), "0: h1");
 }
 
 TEST_F(Queue, DropsACancelledRequestAtOnce) {
@@ -142,7 +177,7 @@ TEST_F(Queue, NeverComputesPastADeadline) {
   Submit(0, 1);
   Submit(0, 1, At(5));
   Submit(0, 1, At(5) + absl::Nanoseconds(1));
-  seconds_ = 5;
+  ticks_ = 5;
   EXPECT_THAT(RunAll(), ElementsAre("0: a1", "0: c1"));
   EXPECT_EQ(Await('b').status.code(), StatusCode::kDeadlineExceeded);
 }
@@ -151,10 +186,10 @@ TEST_F(Queue, TimesWaitingAndComputing) {
   Open();
   Submit(0, 1);
   Submit(0, 1);
-  seconds_ = 3;
+  ticks_ = 3;
   backend_->Allow(1);
   Started(2);
-  seconds_ = 10;
+  ticks_ = 10;
   RunAll();
   EXPECT_EQ(Await('b').queue_time, absl::Seconds(3));
   EXPECT_EQ(Await('b').compute_time, absl::Seconds(7));
@@ -205,7 +240,7 @@ TEST_F(Queue, EndsEachRequestWhenAndAsATrivialModelDoes) {
   const auto start_batch_if_idle = [&] {
     if (std::ranges::any_of(model, &Modelled::on_device)) return;
     for (Modelled& request : model) {
-      if (request.deadline <= seconds_) drop(request, StatusCode::kDeadlineExceeded);
+      if (request.deadline <= ticks_) drop(request, StatusCode::kDeadlineExceeded);
     }
     if (std::ranges::none_of(model, &Modelled::waiting)) return;
     const Batch batch = backend_->AwaitStarted(++batches).back();
@@ -222,14 +257,14 @@ TEST_F(Queue, EndsEachRequestWhenAndAsATrivialModelDoes) {
   for (int step = 0; step < 600; ++step) {
     const int action = model.empty() ? 0 : random() % 8;
     if (action < 3) {
-      model.push_back({int64_t(random() % 25), seconds_ + int(random() % 6)});
+      model.push_back({int64_t(random() % 25), ticks_ + int(random() % 6)});
       Submit(random() % 3, model.back().waiting, At(model.back().deadline));
     } else if (action == 3) {
       const int chosen = model.size() - 1 - random() % std::min<size_t>(model.size(), 4);
       drop(model[chosen], StatusCode::kCancelled);
       Cancel('a' + chosen);
     } else if (action == 4) {
-      ++seconds_;
+      ++ticks_;
     } else if (std::ranges::any_of(model, &Modelled::on_device)) {
       for (Modelled& request : model) request.on_device = false;
       backend_->Allow(1);

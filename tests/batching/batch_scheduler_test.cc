@@ -13,31 +13,25 @@ namespace {
 using testing::ElementsAre;
 
 constexpr int kMaxRows = 12;  // So up to 3 rows are short.
-const std::vector<int64_t> kLimits(16, kMaxRows);
+const std::vector<BatchScheduler::LayerLimits> kLimits(16, {kMaxRows});
 constexpr absl::Duration kTick = absl::Nanoseconds(1);
 
 // Requests are named a, b, c and so on, and a batch reads "LAYER: a3 b1".
 class Scheduler : public testing::Test {
  protected:
-  void Configure(int in_flight, SchedulerHints hints) {
-    scheduler_.emplace(BatchScheduler::Options{kLimits, in_flight, hints});
-  }
   void Add(int layer, int64_t rows, absl::Time deadline = absl::InfiniteFuture()) {
-    scheduler_->Add(next_id_++, layer, rows, deadline);
+    scheduler_->Add({next_id_++, layer, rows, deadline}, now_);
   }
-  bool ShouldStart() const { return scheduler_->ShouldStartBatch(now_); }
+  bool ShouldStart() const { return scheduler_->HasWorkAndRoom(); }
   std::string Start() {
-    if (!ShouldStart()) return "none";
-    const BatchScheduler::Plan plan = scheduler_->StartBatch();
+    const BatchScheduler::Plan plan = scheduler_->StartBatch(now_).value();
     std::string text = absl::StrCat(plan.layer, ":");
     for (const BatchScheduler::Slice& slice : plan.slices) {
       absl::StrAppend(&text, " ", std::string(1, slice.request), slice.rows);
     }
     return text;
   }
-  void Finish(absl::Duration took = {}, int answered = 0) {
-    scheduler_->FinishBatch(now_ += took, took, answered);
-  }
+  void Finish() { scheduler_->FinishBatch(now_, absl::ZeroDuration()); }
   std::vector<std::string> RunAll() {
     std::vector<std::string> batches;
     for (; ShouldStart(); Finish()) batches.push_back(Start());
@@ -86,7 +80,7 @@ TEST_F(Scheduler, RunsTheShortestFirst) {
 }
 
 TEST_F(Scheduler, MergesChunksUpToTheirLayersLimitAndLetsATokenPassThem) {
-  scheduler_.emplace(BatchScheduler::Options{{128, 512}});
+  scheduler_.emplace(BatchScheduler::Options{{{128}, {512}}});
   for (int chunk = 0; chunk < 5; ++chunk) Add(1, 128);
   Add(0, 256);
   Add(1, 1);
@@ -107,7 +101,8 @@ TEST_F(Scheduler, GivesALongRequestItsTurnAmongEndlessShortOnes) {
 }
 
 TEST_F(Scheduler, PipelinesBatchesOnlyWhenEnoughRowsWait) {
-  Configure(/*in_flight=*/2, {.min_rows_to_pipeline = 4});
+  scheduler_.emplace(
+      BatchScheduler::Options{kLimits, /*max_batches_in_flight=*/2, /*min_rows_to_pipeline=*/4});
   Add(0, 1);
   EXPECT_EQ(Start(), "0: a1");
   Add(0, 3);
@@ -125,47 +120,6 @@ TEST_F(Scheduler, DropsARequestAtItsDeadlineAndNoEarlier) {
   EXPECT_THAT(scheduler_->RemoveExpired(now_), ElementsAre());
   EXPECT_THAT(scheduler_->RemoveExpired(now_ + kTick), ElementsAre('a'));
   EXPECT_FALSE(ShouldStart());
-}
-
-// One request has just been answered, and another waits.
-class SchedulerAfterAnAnswer : public Scheduler {
- protected:
-  void Arrange(absl::Duration batch_time) {
-    Configure(/*in_flight=*/1, {.preferred_batch_rows = 5});
-    Add(0, 1);
-    Start();
-    Add(0, 1);
-    Finish(batch_time, /*answered=*/1);
-  }
-};
-
-TEST_F(SchedulerAfterAnAnswer, WaitsUntilThatCallerIsBack) {
-  Arrange(absl::Milliseconds(10));
-  EXPECT_FALSE(ShouldStart());
-  Add(0, 1);
-  EXPECT_EQ(Start(), "0: b1 c1");
-}
-
-TEST_F(SchedulerAfterAnAnswer, WaitsForAQuarterOfTheBatchTimeAndAtMost4Ms) {
-  for (const auto& [batch_ms, wait_ms] : {std::pair(8, 2), std::pair(1000, 4)}) {
-    Arrange(absl::Milliseconds(batch_ms));
-    now_ += absl::Milliseconds(wait_ms) - kTick;
-    EXPECT_FALSE(ShouldStart());
-    now_ += kTick;
-    EXPECT_TRUE(ShouldStart());
-  }
-}
-
-TEST_F(Scheduler, NeverDelaysALoneCallerOrABatchOfThePreferredSize) {
-  Configure(/*in_flight=*/1, {.preferred_batch_rows = 5});
-  Add(0, 1);
-  Start();
-  Finish(absl::Milliseconds(10), /*answered=*/1);
-  Add(0, 1);
-  EXPECT_EQ(Start(), "0: b1");
-  Finish(absl::Milliseconds(10), /*answered=*/3);
-  Add(0, 5);
-  EXPECT_EQ(Start(), "0: c5");
 }
 
 TEST_F(Scheduler, PlansEachRowOnceInOrderAndStarvesNoRequestUnderRandomUse) {
@@ -186,7 +140,7 @@ TEST_F(Scheduler, PlansEachRowOnceInOrderAndStarvesNoRequestUnderRandomUse) {
     }
     if (random() % 50 == 0) scheduler_->Remove(waiting.extract(waiting.rbegin()->first).key());
     ASSERT_TRUE(ShouldStart());
-    const BatchScheduler::Plan plan = scheduler_->StartBatch();
+    const BatchScheduler::Plan plan = scheduler_->StartBatch(now_).value();
     Finish();
     int64_t rows = 0;
     for (const BatchScheduler::Slice& slice : plan.slices) {

@@ -1,10 +1,12 @@
 #include <atomic>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "tests/base/thread_shortage.h"
 #include "tests/client/faulty_link.h"
 #include "tests/server/replica_fixture.h"
 #include "tests/status_matchers.h"
+#include "wire/direct_protocol.h"
 
 namespace glm_offload {
 namespace {
@@ -24,11 +26,22 @@ DenseCall CallOf(const Bytes& bytes) {
   return {0, {std::ssize(bytes) / kRowBytes, kHidden}, DType::kF32};
 }
 
-// The parameter is whether to share memory.
-class EachTransport : public testing::TestWithParam<bool> {
+enum class Way { kSharedMemory, kDirect, kStream };
+
+class EachTransport : public testing::TestWithParam<Way> {
  protected:
+  EachTransport() {
+    replica_.server_options.direct_connections = GetParam() == Way::kDirect;
+    replica_.server.reset();
+    replica_.Listen(replica_.address);
+  }
+
+  static Way WayOf(const CallStats& stats) {
+    return stats.shared_memory ? Way::kSharedMemory : stats.direct ? Way::kDirect : Way::kStream;
+  }
+
   Loaded replica_;
-  Client client_{{.target = replica_.address, .shared_memory = GetParam()}};
+  Client client_{{.target = replica_.address, .shared_memory = GetParam() == Way::kSharedMemory}};
 };
 
 TEST_P(EachTransport, GivesTheSameBitsAtEverySize) {
@@ -38,7 +51,7 @@ TEST_P(EachTransport, GivesTheSameBitsAtEverySize) {
     ASSERT_OK_AND_ASSIGN(const CallStats stats,
                          client_.ForwardDense(CallOf(input), input, absl::MakeSpan(output)));
     EXPECT_TRUE(output == expected) << rows;
-    EXPECT_EQ(stats.shared_memory, GetParam());
+    EXPECT_EQ(WayOf(stats), GetParam());
   }
 }
 
@@ -84,7 +97,7 @@ TEST_P(EachTransport, ComputesInADeviceRegionAndGivesItBack) {
               FailsWith(StatusCode::kInvalidArgument, "offset"));
   ASSERT_OK_AND_ASSIGN(const CallStats stats,
                        client_.ForwardDense(CallOf(input), *region, 0, size));
-  EXPECT_EQ(stats.shared_memory, GetParam());
+  EXPECT_EQ(WayOf(stats), GetParam());
   Bytes output(size);
   ASSERT_OK(region->Read(size, absl::MakeSpan(output)));
   EXPECT_TRUE(output == expected);
@@ -134,7 +147,34 @@ TEST_P(EachTransport, RunsAsynchronousCallsAtOnce) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Client, EachTransport, testing::Bool());
+TEST_P(EachTransport, EndsACallToAFrozenServerAndNeverReadsItsInputAgain) {
+  if (GetParam() == Way::kSharedMemory) GTEST_SKIP() << "no link lies in its way";
+  FaultyLink link(replica_.address);
+  const std::string secret(64, 'S');
+  Bytes input(kMiB);
+  {
+    Client client({.target = link.address(), .shared_memory = false});
+    // These widen the flow-control window, so that it is the socket that stops the next.
+    for (int call = 0; call < 20; ++call) ASSERT_OK(Forward(client, input));
+    link.Freeze(true);
+    DenseCall call = CallOf(input);
+    call.timeout = absl::Milliseconds(100);
+    EXPECT_THAT(client.ForwardDense(call, input, absl::MakeSpan(input)),
+                FailsWith(StatusCode::kDeadlineExceeded, "timeout"));
+    EXPECT_THAT(Forward(client, input, {.cancelled = [&] { return link.HoldsBytes(); }}),
+                FailsWith(StatusCode::kCancelled, "cancelled"));
+  }
+  std::ranges::fill(input, std::byte{'S'});
+  link.Freeze(false);
+  // Any later call lets gRPC finish with the abandoned one, which closes its connection.
+  Client later({.target = replica_.address});
+  while (link.closed_connections() == 0) ASSERT_OK(later.GetModelInfo());
+  EXPECT_EQ(link.Received().find(secret), std::string::npos);
+  EXPECT_EQ(std::ranges::count(input, std::byte{'S'}), kMiB);
+}
+
+INSTANTIATE_TEST_SUITE_P(Client, EachTransport,
+                         testing::Values(Way::kSharedMemory, Way::kDirect, Way::kStream));
 
 TEST(Client, WaitsForAsynchronousCallsWhenDestroyed) {
   const Loaded replica;
@@ -174,45 +214,23 @@ TEST(Client, RefusesBuffersThatOverlapInPart) {
   }
 }
 
-TEST(Client, KeepsOneStreamOpenForCallsInTurn) {
-  const Loaded replica;
+TEST(Client, KeepsOneStreamOpenForCallsInTurnWhereDirectConnectionsAreRefused) {
+  Loaded replica;
+  replica.server_options.direct_connections = false;
+  replica.server.reset();
+  replica.Listen(replica.address);
   const FaultyLink link(replica.address);
   Client client({.target = link.address(), .shared_memory = false});
   for (int call = 0; call < 10; ++call) ASSERT_OK(Forward(client, Bytes(kRowBytes)));
   // After the preface, each HTTP/2 frame has 3 bytes of length, then its type, in a header of 9.
-  const std::string sent = link.Received();
+  const std::string sent = absl::StrReplaceAll(link.Received(), {{wire::kDirectPreface, ""}});
   const auto byte = [&](size_t at) { return static_cast<uint8_t>(sent[at]); };
   int calls = 0;
   for (size_t at = 24; at < sent.size(); at += 9 + (byte(at + 1) << 8 | byte(at + 2))) {
     calls += byte(at + 3) == 1 ? 1 : 0;
   }
   EXPECT_EQ(calls, 2);  // GetModelInfo and the stream.
-}
-
-TEST(Client, EndsACallToAFrozenServerAndNeverReadsItsInputAgain) {
-  const Loaded replica;
-  FaultyLink link(replica.address);
-  const std::string secret(64, 'S');
-  Bytes input(kMiB);
-  {
-    Client client({.target = link.address(), .shared_memory = false});
-    // These widen the flow-control window, so that it is the socket that stops the next.
-    for (int call = 0; call < 20; ++call) ASSERT_OK(Forward(client, input));
-    link.Freeze(true);
-    DenseCall call = CallOf(input);
-    call.timeout = absl::Milliseconds(100);
-    EXPECT_THAT(client.ForwardDense(call, input, absl::MakeSpan(input)),
-                FailsWith(StatusCode::kDeadlineExceeded, "timeout"));
-    EXPECT_THAT(Forward(client, input, {.cancelled = [&] { return link.HoldsBytes(); }}),
-                FailsWith(StatusCode::kCancelled, "cancelled"));
-  }
-  std::ranges::fill(input, std::byte{'S'});
-  link.Freeze(false);
-  // Any later call lets gRPC finish with the abandoned one, which closes its connection.
-  Client later({.target = replica.address});
-  while (link.closed_connections() == 0) ASSERT_OK(later.GetModelInfo());
-  EXPECT_EQ(link.Received().find(secret), std::string::npos);
-  EXPECT_EQ(std::ranges::count(input, std::byte{'S'}), kMiB);
+  EXPECT_EQ(link.Received().size(), sent.size() + wire::kDirectPreface.size());
 }
 
 TEST(Client, EndsAnAsynchronousCallThatStillWaitsForAThread) {

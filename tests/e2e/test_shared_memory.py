@@ -82,9 +82,7 @@ def test_outlives_memory_that_shrinks_or_vanishes_mid_call(small_model):
         running.memory.close()
         os.close(running.file)
         running.socket.close()
-        # A second request before the first is answered ends the connection, and both.
-        waiting.send(X)
-        assert waiting.socket.recv(8192) == b""
+        waiting.socket.close()
         await_true(lambda: server.metric("requests_total", code="CANCELLED") == 1)
         server.release()
         await_true(lambda: server.metric("queue_bytes") == 0)

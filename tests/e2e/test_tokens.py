@@ -31,8 +31,9 @@ def tokens(tmp_path):
 
 
 @pytest.fixture
-def server(small_model, tokens):
-    with Server(small_model, f"--auth_token_file={tokens}", "--log_format=json") as server:
+def server(small_model, tokens, request):
+    flags = f"--auth_token_file={tokens}", "--log_format=json", *getattr(request, "param", [])
+    with Server(small_model, *flags) as server:
         yield server
     assert "s3cret" not in server.log
 
@@ -92,7 +93,11 @@ def test_reads_a_pipe_only_once(small_model):
     assert "token file" not in server.log
 
 
-@pytest.mark.parametrize("shared_memory", ["true", "false"])
+@pytest.mark.parametrize(
+    ("shared_memory", "server"),
+    [("true", []), ("false", []), ("false", ["--direct_connections=false"])],
+    indirect=["server"],
+)
 def test_no_call_fails_whichever_side_gets_the_new_file_first(server, tokens, shared_memory):
     theirs = tokens.with_name("theirs")
     theirs.write_text("s3cret-1\n")

@@ -37,7 +37,7 @@ absl::Status MappedRegion::Read(int64_t offset, absl::Span<std::byte> bytes) con
   return mapping_->Copy(bytes.data(), mapping_->data() + offset, bytes.size());
 }
 
-absl::StatusOr<CallStats> MappedRegion::Send(const Chunk& chunk, Target& target,
+absl::StatusOr<CallStats> MappedRegion::Send(Chunk& chunk, Target& target,
                                              TransportPool& transports,
                                              CallDeadline& deadline) const {
   absl::StatusOr<CallStats> stats;

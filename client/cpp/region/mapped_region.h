@@ -17,7 +17,7 @@ class MappedRegion final : public DeviceRegion {
   absl::Status Write(int64_t offset, absl::Span<const std::byte> bytes) override;
   absl::Status Read(int64_t offset, absl::Span<std::byte> bytes) const override;
 
-  absl::StatusOr<CallStats> Send(const Chunk& chunk, Target& target, TransportPool& transports,
+  absl::StatusOr<CallStats> Send(Chunk& chunk, Target& target, TransportPool& transports,
                                  CallDeadline& deadline) const;
 
  private:

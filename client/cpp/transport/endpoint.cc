@@ -12,6 +12,12 @@
 #include "wire/tls.h"
 
 namespace glm_offload {
+namespace {
+
+// A proxy that reads HTTP/2 logs each attempt as a bad request.
+constexpr absl::Duration kDirectRetryPeriod = absl::Minutes(1);
+
+}  // namespace
 
 Endpoint::Endpoint(std::string address, std::string authority, const ClientOptions& options,
                    Credentials credentials)
@@ -23,6 +29,28 @@ Endpoint::Endpoint(std::string address, std::string authority, const ClientOptio
 
 bool Endpoint::may_share_memory() const {
   return options_.shared_memory && IsLocalAddress(address_);
+}
+
+std::string Endpoint::TlsName() const {
+  if (options_.tls && !options_.tls->server_name.empty()) return HostOf(options_.tls->server_name);
+  if (!authority_.empty()) return HostOf(authority_);
+  const absl::StatusOr<SocketAddress> address = ParseTarget(address_);
+  return address.ok() && address->family() != AF_UNIX ? HostOf(address->ToString()) : "localhost";
+}
+
+std::optional<SocketAddress> Endpoint::DirectAddress() {
+  const absl::StatusOr<SocketAddress> address = ParseTarget(address_);
+  const MutexLock lock(mutex_);
+  if (!address.ok() || wire::UsesProxy(address_) ||
+      absl::Now() < direct_refused_at_ + kDirectRetryPeriod) {
+    return std::nullopt;
+  }
+  return *address;
+}
+
+void Endpoint::NoteDirectRefused() {
+  const MutexLock lock(mutex_);
+  direct_refused_at_ = absl::Now();
 }
 
 std::unique_ptr<wire::GrpcCall> Endpoint::NewCall(const char* method) {
@@ -70,7 +98,8 @@ absl::Status LoadCredentials(const ClientOptions& options, Credentials& credenti
     return absl::OkStatus();
   }
   const wire::TlsFiles files{options.tls->cert_file, options.tls->key_file, options.tls->ca_file};
-  ASSIGN_OR_RETURN(credentials.channel, wire::ClientTls(files));
+  ASSIGN_OR_RETURN(credentials.tls, wire::TlsContext::Create(wire::Role::kClient, files));
+  credentials.channel = wire::ClientTls(files);
   return absl::OkStatus();
 }
 

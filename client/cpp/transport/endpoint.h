@@ -1,4 +1,4 @@
-// The gRPC connections to one server address.
+// One server address: how to reach it, and the gRPC connections to it.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,9 @@
 
 #include "base/call_deadline.h"
 #include "base/mutex.h"
+#include "base/socket_address.h"
 #include "client/cpp/token_source.h"
+#include "wire/tls_context.h"
 
 namespace grpc {
 class Channel;
@@ -24,6 +26,7 @@ class GrpcCall;
 struct Credentials {
   std::shared_ptr<TokenSource> tokens;
   std::shared_ptr<grpc::ChannelCredentials> channel;
+  std::shared_ptr<wire::TlsContext> tls;  // Null without TLS.
 };
 
 // Sets all but the tokens. It is the first use of gRPC, so it also fails if the process cannot
@@ -40,6 +43,13 @@ class Endpoint {
   const std::string& address() const { return address_; }
   bool may_share_memory() const;
   TokenSource& tokens() const { return *credentials_.tokens; }
+  wire::TlsContext* tls() const { return credentials_.tls.get(); }
+  // The name that the server's certificate must have.
+  std::string TlsName() const;
+
+  // Nothing if only gRPC can reach the server, or if a direct connection was refused lately.
+  std::optional<SocketAddress> DirectAddress();
+  void NoteDirectRefused();
 
   // On the connection that has the fewest calls.
   std::unique_ptr<wire::GrpcCall> NewCall(const char* method);
@@ -56,6 +66,7 @@ class Endpoint {
   const Credentials credentials_;
   Mutex mutex_;
   std::vector<std::shared_ptr<grpc::Channel>> channels_ ABSL_GUARDED_BY(mutex_);
+  absl::Time direct_refused_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
 };
 
 }  // namespace glm_offload

@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "client/cpp/transport/transport.h"
+#include "wire/byte_stream.h"
 #include "wire/local_socket.h"
 #include "wire/methods.h"
 
@@ -35,7 +36,7 @@ class SharedMemory final : public Transport {
     return std::move(*reply.mutable_response());
   }
 
-  bool shares_memory() const override { return true; }
+  Kind kind() const override { return Kind::kSharedMemory; }
 
  private:
   absl::StatusOr<v1::SharedMemoryReply> Exchange(const google::protobuf::MessageLite& request,
@@ -43,14 +44,10 @@ class SharedMemory final : public Transport {
                                                  FileDescriptor* attachment = nullptr) {
     const auto gone = [] { return absl::UnavailableError("the server closed its socket"); };
     if (!wire::SendPacket(socket_, request)) return gone();
-    RETURN_IF_ERROR(deadline.Wait([&](absl::Time until) {
-      pollfd watched{socket_.get(), POLLIN};
-      const timespec timeout = absl::ToTimespec(std::max(until - absl::Now(), absl::Duration()));
-      return ppoll(&watched, 1, &timeout, nullptr) > 0;
-    }));
+    RETURN_IF_ERROR(wire::AwaitSocket(socket_, POLLIN, deadline));
     v1::SharedMemoryReply reply;
     if (!wire::ReceivePacket(socket_, reply, attachment)) return gone();
-    RETURN_IF_ERROR(absl::Status(static_cast<absl::StatusCode>(reply.code()), reply.message()));
+    RETURN_IF_ERROR(StatusOf(reply));
     return reply;
   }
 

@@ -1,4 +1,3 @@
-#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "client/cpp/transport/transport.h"
 #include "wire/grpc_call.h"
@@ -14,6 +13,7 @@ class Stream final : public Transport {
 
   absl::StatusOr<v1::ForwardDenseResponse> Send(const Chunk& chunk,
                                                 CallDeadline& deadline) override {
+    // gRPC cannot take back a write that a frozen peer holds up, so it gets a copy.
     input_->assign(chunk.input.begin(), chunk.input.end());
     const grpc::ByteBuffer request =
         wire::Assemble(wire::EncodePrefix(chunk.request, input_->size()), *input_, input_);
@@ -21,15 +21,12 @@ class Stream final : public Transport {
     const wire::Received received(reply);
     v1::ForwardDenseResponse response;
     ASSIGN_OR_RETURN(const wire::Pieces data, wire::Parse(received.pieces(), response));
-    if (data.size() != std::ssize(chunk.output)) {
-      return absl::InternalError(absl::StrFormat("expected %d bytes from the server, got %d",
-                                                 chunk.output.size(), data.size()));
-    }
+    RETURN_IF_ERROR(CheckReplySize(chunk.output.size(), data.size()));
     data.CopyTo(chunk.output.data());
     return response;
   }
 
-  bool shares_memory() const override { return false; }
+  Kind kind() const override { return Kind::kStream; }
 
  private:
   const std::unique_ptr<wire::GrpcCall> call_;

@@ -1,8 +1,9 @@
-// The two ways in which a request reaches a server and its reply comes back.
+// The ways in which a request reaches a server and its reply comes back.
 #pragma once
 
 #include <memory>
 
+#include "absl/strings/str_format.h"
 #include "client/cpp/transport/endpoint.h"
 
 namespace glm_offload {
@@ -10,24 +11,40 @@ namespace glm_offload {
 struct Chunk {
   v1::ForwardDenseRequest request;  // Without its data.
   absl::Span<const std::byte> input;
-  absl::Span<std::byte> output;  // Written only on success.
+  absl::Span<std::byte> output;  // After an error it may be partly written, unless it is the input.
 };
 
-// Carries one chunk at a time. It copies the input, so that nothing touches the caller's memory
-// once Send has returned.
+// Carries one chunk at a time. Nothing touches the caller's memory once Send has returned.
 class Transport {
  public:
+  enum class Kind { kSharedMemory, kDirect, kStream };
+
   virtual ~Transport() = default;
 
   virtual absl::StatusOr<v1::ForwardDenseResponse> Send(const Chunk& chunk,
                                                         CallDeadline& deadline) = 0;
-  virtual bool shares_memory() const = 0;
+  virtual Kind kind() const = 0;
+
+ protected:
+  static absl::Status StatusOf(const v1::SharedMemoryReply& reply) {
+    return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
+  }
+  static absl::Status CheckReplySize(size_t expected, size_t size) {
+    if (size == expected) return absl::OkStatus();
+    return absl::InternalError(
+        absl::StrFormat("expected %d bytes from the server, got %d", expected, size));
+  }
 };
 
 // For chunks of up to `bytes`. Fails unless the server is in this network namespace and has that
 // much to lend.
 absl::StatusOr<std::unique_ptr<Transport>> OpenSharedMemory(Endpoint& server, int64_t bytes,
                                                             CallDeadline& deadline);
+
+// See wire/direct_protocol.h. Fails if a proxy on the way reads HTTP/2. All connections with one
+// `client_id` share an allowance of the server's queue.
+absl::StatusOr<std::unique_ptr<Transport>> OpenDirect(Endpoint& server, uint64_t client_id,
+                                                      CallDeadline& deadline);
 
 // A ForwardDenseStream.
 std::unique_ptr<Transport> OpenStream(Endpoint& server);

@@ -2,16 +2,25 @@
 
 #include <algorithm>
 #include <bit>
+#include <random>
 
 #include "base/arithmetic.h"
-#include "base/cpu_limit.h"
+#include "base/busy_poll.h"
 #include "base/status_macros.h"
 #include "wire/errors.h"
 
 namespace glm_offload {
+namespace {
+
+uint64_t RandomId() {
+  std::random_device random;
+  return std::uniform_int_distribution<uint64_t>()(random);
+}
+
+}  // namespace
 
 TransportPool::TransportPool(absl::Duration lifetime)
-    : lifetime_(lifetime), busy_poll_time_(SpinTime()) {}
+    : lifetime_(lifetime), client_id_(RandomId()) {}
 
 TransportPool::~TransportPool() {
   const MutexLock lock(mutex_);
@@ -19,14 +28,14 @@ TransportPool::~TransportPool() {
   stop_.Signal();
 }
 
-absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& server,
-                                              const Chunk& chunk, CallDeadline& deadline) {
+absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& server, Chunk& chunk,
+                                              CallDeadline& deadline) {
   const absl::Time now = absl::Now();
   const int64_t size_class = std::bit_ceil(std::max<size_t>(chunk.input.size(), kMiB));
   Member member{server, size_class, server->tokens().Current(now), now + lifetime_};
   std::vector<Member> closing;
   MutexLock lock(mutex_);
-  if (++in_use_ == 1) deadline.BusyPollUntil(now + busy_poll_time_);
+  const bool alone = ++in_use_ == 1;
   const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Member& idle) {
     return idle.server == server && idle.size_class == size_class && idle.token == member.token &&
            idle.expiry > now;
@@ -37,15 +46,23 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
   }
   lock.Unlock();
 
-  if (member.transport == nullptr && server->may_share_memory()) {
-    member.transport = OpenSharedMemory(*server, size_class, deadline).value_or(nullptr);
-  }
-  if (member.transport == nullptr) member.transport = OpenStream(*server);
-  Chunk timed = chunk;
-  timed.request.set_timeout_seconds(absl::ToDoubleSeconds(deadline.expiry() - absl::Now()));
-  const absl::StatusOr<v1::ForwardDenseResponse> response = member.transport->Send(timed, deadline);
-  const bool shared_memory = member.transport->shares_memory();
-  if (shared_memory) member.expiry = absl::Now() + lifetime_;
+  const absl::StatusOr<v1::ForwardDenseResponse> response =
+      [&]() -> absl::StatusOr<v1::ForwardDenseResponse> {
+    if (member.transport == nullptr) {
+      ASSIGN_OR_RETURN(member.transport, Open(member, deadline));
+    }
+    const absl::Time start = absl::Now();
+    if (alone && BusyPollingPays(member.last_call))
+      deadline.BusyPollUntil(start + kLongestPolledCall);
+    chunk.request.set_timeout_seconds(absl::ToDoubleSeconds(deadline.expiry() - start));
+    auto sent = member.transport->Send(chunk, deadline);
+    member.last_call = absl::Now() - start;
+    return sent;
+  }();
+  const Transport::Kind kind =
+      member.transport ? member.transport->kind() : Transport::Kind::kStream;
+  const bool shared_memory = kind == Transport::Kind::kSharedMemory;
+  if (shared_memory) member.expiry = now + member.last_call + lifetime_;
 
   lock.Lock();
   --in_use_;
@@ -53,15 +70,31 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
     // The server has gone or changed, so each of its other transports would fail a call too.
     closing = TakeIdle([&](const Member& idle) { return idle.server == server; });
   }
-  // Any error ends a stream. New shared memory for each retry would add to a server's overload.
-  if (response.ok() || (shared_memory && wire::IsQueueFull(response.status()))) {
+  // Any error ends a stream. A new transport for each retry would add to a server's overload.
+  if (response.ok() || (kind != Transport::Kind::kStream && wire::IsQueueFull(response.status()))) {
     idle_.push_back(std::move(member));
     if (!closer_runs_) closer_runs_ = closer_.Add([this] { CloseExpired(); }).ok();
   }
   RETURN_IF_ERROR(response.status());
   return CallStats{absl::Seconds(response->queue_seconds()),
                    absl::Seconds(response->compute_seconds()), response->batch_tokens(),
-                   shared_memory};
+                   shared_memory, kind == Transport::Kind::kDirect};
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> TransportPool::Open(const Member& member,
+                                                               CallDeadline& deadline) const {
+  Endpoint& server = *member.server;
+  const auto is_final = [](const auto& opened) {
+    return opened.ok() || absl::IsUnauthenticated(opened.status());
+  };
+  if (server.may_share_memory()) {
+    auto shared = OpenSharedMemory(server, member.size_class, deadline);
+    if (is_final(shared)) return shared;
+  }
+  auto direct = OpenDirect(server, client_id_, deadline);
+  if (is_final(direct)) return direct;
+  RETURN_IF_ERROR(deadline.Check());
+  return OpenStream(server);
 }
 
 void TransportPool::CloseExpired() {

@@ -1,5 +1,5 @@
 // Sends each chunk on an idle transport to its server, or on a new one: shared memory if the
-// address is local and the server lends it, and otherwise a stream.
+// address is local and the server lends it, else a direct connection, and else a stream.
 #pragma once
 
 #include <vector>
@@ -12,12 +12,13 @@ namespace glm_offload {
 // Thread-safe.
 class TransportPool {
  public:
-  // Shared memory is given back `lifetime` after its last use. A stream is closed `lifetime` after
-  // it opened: the next may be shared memory, and follows a server's request to reconnect.
+  // Shared memory is given back `lifetime` after its last use. Any other transport is closed
+  // `lifetime` after it opened: the next may be of a faster kind, or reach a new replica behind the
+  // same address.
   explicit TransportPool(absl::Duration lifetime = absl::Seconds(5));
   ~TransportPool();
 
-  absl::StatusOr<CallStats> Send(const std::shared_ptr<Endpoint>& server, const Chunk& chunk,
+  absl::StatusOr<CallStats> Send(const std::shared_ptr<Endpoint>& server, Chunk& chunk,
                                  CallDeadline& deadline);
 
  private:
@@ -27,15 +28,18 @@ class TransportPool {
     TokenSource::Secret token;
     absl::Time expiry;
     std::unique_ptr<Transport> transport;
+    absl::Duration last_call;
   };
 
+  absl::StatusOr<std::unique_ptr<Transport>> Open(const Member& member,
+                                                  CallDeadline& deadline) const;
   void CloseExpired();
   // The caller destroys the result without the mutex.
   std::vector<Member> TakeIdle(absl::FunctionRef<bool(const Member&)> wanted)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const absl::Duration lifetime_;
-  const absl::Duration busy_poll_time_;
+  const uint64_t client_id_;
   Mutex mutex_;
   CondVar stop_;
   std::vector<Member> idle_ ABSL_GUARDED_BY(mutex_);  // The most recently used last.

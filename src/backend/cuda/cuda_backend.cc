@@ -20,6 +20,8 @@ namespace {
 constexpr int64_t kDefaultBatchRows = 2048;
 // One batch copying in, one computing and one copying out.
 constexpr int kSlots = 3;
+// Up to here a batch takes little longer than reading the weights.
+constexpr int64_t kRowsToHideWeights = 128;
 // From here on the copy engines pay for their extra launches.
 constexpr int64_t kMinRowsToStage = 65;
 // Each copy costs the host a few microseconds, as long as this many rows take to cross PCIe.
@@ -142,7 +144,8 @@ absl::Status CudaExecutor::Initialize(int ordinal, const Model& model, BackendOp
            .max_expert_batch_rows = router_ == nullptr ? 0 : options.max_batch_rows,
            .max_batches_in_flight = kSlots,
            .batch_invariant = mlp_->batch_invariant(),
-           .hints = {.min_rows_to_pipeline = kMinRowsToStage},
+           .hints = {.preferred_batch_rows = kRowsToHideWeights,
+                     .min_rows_to_pipeline = kMinRowsToStage},
            .capabilities = kAcceleratorCapabilities};
   return absl::OkStatus();
 }
