@@ -15,10 +15,14 @@ namespace {
 
 // A module, so that one binary starts on hosts without CUDA's libraries. It is found through the
 // executable's run path, and never unloaded.
+void* FindInCudaModule(const char* name) {
+  void* module = dlopen("libglm_offload_cuda.so", RTLD_NOW | RTLD_LOCAL);
+  return module == nullptr ? nullptr : dlsym(module, name);
+}
+
 absl::StatusOr<Backend> LoadCudaBackend(int ordinal, const Model& model,
                                         const BackendOptions& options) {
-  void* module = dlopen("libglm_offload_cuda.so", RTLD_NOW | RTLD_LOCAL);
-  void* entry = module == nullptr ? nullptr : dlsym(module, "GlmOffloadCreateCudaBackend");
+  void* entry = FindInCudaModule("GlmOffloadCreateCudaBackend");
   if (entry == nullptr) {
     return absl::NotFoundError(absl::StrCat("the CUDA backend cannot be loaded: ", dlerror()));
   }
@@ -46,6 +50,15 @@ absl::StatusOr<Backend> CreateBackend(const std::string& device, const Model& mo
   }
   return absl::InvalidArgumentError(absl::StrCat(
       "expected the device to be auto, cpu, cuda or cuda:N, got \"", absl::CEscape(device), "\""));
+}
+
+DeviceKind FindDeviceKind() {
+  absl::StatusOr<bool> hopper;
+  if (void* entry = FindInCudaModule("GlmOffloadIsHopper")) {
+    reinterpret_cast<decltype(&GlmOffloadIsHopper)>(entry)(0, hopper);
+  }
+  if (!hopper.ok()) return DeviceKind::kCpu;
+  return *hopper ? DeviceKind::kHopper : DeviceKind::kOtherGpu;
 }
 
 }  // namespace glm_offload

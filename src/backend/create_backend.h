@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "backend/backend.h"
+#include "backend/footprint.h"
 #include "model/model.h"
 
 namespace glm_offload {
@@ -14,5 +15,8 @@ namespace glm_offload {
 // then logs the reason and uses the CPU. The backend does not refer to `model` afterwards.
 absl::StatusOr<Backend> CreateBackend(const std::string& device, const Model& model,
                                       const BackendOptions& options);
+
+// What "auto" would choose on this machine.
+DeviceKind FindDeviceKind();
 
 }  // namespace glm_offload

@@ -52,6 +52,28 @@ inline std::vector<const SwiGluWeights*> UnitsOf(const LayerWeights& layer) {
   return units;
 }
 
+// The widest SwiGLU in each kind of layer, or 0 without that kind. They size a backend's buffers.
+struct LayerWidths {
+  void Include(const LayerWidths& other) {
+    dense = std::max(dense, other.dense);
+    expert = std::max(expert, other.expert);
+  }
+  int64_t widest() const { return std::max(dense, expert); }
+  bool has_experts() const { return expert > 0; }
+
+  int64_t dense = 0;
+  int64_t expert = 0;
+};
+
+inline LayerWidths WidthsOf(absl::Span<const LayerWeights> layers) {
+  LayerWidths widths;
+  for (const LayerWeights& layer : layers) {
+    int64_t& widest = layer.experts.empty() ? widths.dense : widths.expert;
+    for (const SwiGluWeights* unit : UnitsOf(layer)) widest = std::max(widest, unit->width());
+  }
+  return widths;
+}
+
 inline std::vector<FusedSwiGlu<MatrixParts>> FuseUnitsOf(const LayerWeights& layer,
                                                          const std::set<WeightFormat>& supported) {
   std::vector<FusedSwiGlu<MatrixParts>> fused;

@@ -1,17 +1,6 @@
 #include "model/model.h"
 
-#include <algorithm>
-
 namespace glm_offload {
-
-int64_t Model::MaxWidth() const {
-  int64_t width = 0;
-  for (const LayerWeights& layer : layers) {
-    width = std::max(width, layer.mlp.width());
-    for (const SwiGluWeights& expert : layer.experts) width = std::max(width, expert.width());
-  }
-  return width;
-}
 
 const char* NameOf(WeightFormat format) {
   switch (format) {

@@ -132,9 +132,6 @@ struct ModelSpec {
 struct Model {
   ModelSpec spec;
   std::vector<LayerWeights> layers;  // The ones to serve, ascending by index.
-
-  // The width of the widest SwiGLU, which sizes a backend's scratch memory.
-  int64_t MaxWidth() const;
 };
 
 // Backends keep one scale for this many columns of an FP8 row.

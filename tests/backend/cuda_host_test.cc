@@ -2,6 +2,7 @@
 #include <sys/sysinfo.h>
 
 #include "backend/cuda/module.h"
+#include "backend/footprint.h"
 #include "tests/backend/backend_fixture.h"
 #include "tests/backend/cuda_stand_in.h"
 #include "tests/status_matchers.h"
@@ -85,6 +86,37 @@ TEST_F(CudaHost, AsksForAsMuchMemoryAsItAllocates) {
   // It leaves out only the norms' weights.
   switches.free_bytes -= 2 * 256 * sizeof(float) + 1;
   EXPECT_THAT(Create(), FailsWith(StatusCode::kResourceExhausted, "--layers 0 would fit"));
+}
+
+TEST_F(CudaHost, AllocatesWhatItsFootprintSays) {
+  for (const auto& [device, format, layers, rows] :
+       {std::tuple(DeviceKind::kOtherGpu, SyntheticFormat::kBlockFp8, std::vector{0}, 0),
+        {DeviceKind::kHopper, SyntheticFormat::kBlockFp8, {2}, 20},
+        {DeviceKind::kHopper, SyntheticFormat::kInt4, {0, 3}, 20}}) {
+    options_.max_batch_rows = rows;
+    switches.major = device == DeviceKind::kHopper ? 9 : 8;
+    model_ = MakeSyntheticModel(SmallExpertPreset(96, 32, kRouting, format), layers);
+    ASSERT_OK_AND_ASSIGN(const Footprints footprints, Footprints::Create(model_, device, options_));
+    const Footprint footprint = footprints.Of(0, std::ssize(layers));
+    const int64_t before = stand_in::device_bytes;
+    ASSERT_OK_AND_ASSIGN(const auto backend, Create());
+    const int64_t norm_bytes = std::ssize(layers) * 96 * sizeof(float);
+    EXPECT_EQ(footprint.total_bytes() + norm_bytes, stand_in::device_bytes - before);
+    EXPECT_EQ(footprint.weight_bytes, backend.executor->info().weight_bytes);
+    EXPECT_EQ(footprints.weight_format(), backend.executor->info().weight_format);
+  }
+}
+
+TEST_F(CudaHost, TellsHopperFromOtherCards) {
+  absl::StatusOr<bool> hopper;
+  for (const int major : {8, 9, 10}) {
+    switches.major = major;
+    GlmOffloadIsHopper(0, hopper);
+    EXPECT_EQ(hopper.value(), major == 9);
+  }
+  switches.devices = 0;
+  GlmOffloadIsHopper(0, hopper);
+  EXPECT_THAT(hopper, FailsWith(StatusCode::kNotFound, "no GPU answers"));
 }
 
 TEST_F(CudaHost, TakesAnIntegratedGpusFreeMemoryFromTheHost) {

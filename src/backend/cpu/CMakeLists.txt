@@ -4,7 +4,7 @@ pkg_check_modules(numa REQUIRED IMPORTED_TARGET numa)
 
 glm_library(cpu_backend
   SOURCES cpu_backend.cc expert_runner.cc host_allocator.cc kernel.cc numa.cc packed_matrix.cc
-          panel_writer.cc swiglu_runner.cc
+          panel_writer.cc sizes.cc swiglu_runner.cc
   DEPS glm_model
   PRIVATE_DEPS glm_memory_fit glm_routing hwy::hwy PkgConfig::numa)
 

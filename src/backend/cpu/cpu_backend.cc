@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "backend/cpu/expert_runner.h"
 #include "backend/cpu/host_allocator.h"
+#include "backend/cpu/sizes.h"
 #include "backend/cpu/swiglu_runner.h"
 #include "backend/memory/memory_fit.h"
 #include "backend/row_tasks.h"
@@ -17,20 +18,8 @@ namespace glm_offload {
 namespace cpu {
 namespace {
 
-// Larger batches are no faster a token, and would keep a small call waiting longer.
-constexpr int64_t kDefaultBatchRows = 128;
-
 // From here on, reading the weights once more costs little beside the arithmetic.
 constexpr int64_t kRowsToHideWeights = 48;
-
-// It bounds the scratch memory, and a small call's wait.
-constexpr int64_t kMostDefaultExpertBatchRows = 4096;
-
-// As many as give the average expert a dense layer's batch.
-int64_t DefaultExpertBatchRows(const RoutingSpec& routing) {
-  return std::min(kMostDefaultExpertBatchRows,
-                  kDefaultBatchRows * routing.experts / routing.experts_per_token);
-}
 
 absl::Status CheckHostMemory(const MemoryNeeds& needs) {
   constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
@@ -60,7 +49,6 @@ class CpuExecutor final : public Executor {
   absl::Status Finish(Batch& batch) override;
 
  private:
-  void CreateRunners(const Model& model, const Kernel& kernel);
   void RunDense(const PackedSwiGlu& unit, absl::Span<RowTask> rows, const RowConstants& constants);
 
   ModelSpec spec_;
@@ -74,62 +62,41 @@ class CpuExecutor final : public Executor {
 
 absl::Status CpuExecutor::Initialize(const Model& model, const BackendOptions& options,
                                      const Kernel& kernel) {
-  const std::set<WeightFormat> supported = {WeightFormat::kBf16, WeightFormat::kFp8,
-                                            WeightFormat::kInt8, WeightFormat::kInt4,
-                                            WeightFormat::kNvfp4};
+  const std::set<WeightFormat> supported = SupportedFormats();
   const std::set<WeightFormat> formats = FusedFormatsOf(model, supported);
   const Packer packer(kernel, options.int8_activations);
-  const auto limit = [&](int64_t rows) {
-    return options.max_batch_rows > 0 ? options.max_batch_rows : rows;
-  };
+  const Buffers buffers =
+      SizeBuffers(model.spec, WidthsOf(model.layers), options.max_batch_rows, pool_.size());
   spec_ = model.spec;
-  info_ = {
-      .device = "cpu",
-      .description = absl::StrFormat("%d threads, %s", pool_.size(), kernel.name),
-      .weight_format = DescribeFormats(formats),
-      .int8_activations = options.int8_activations && std::ranges::any_of(formats, IsGrouped),
-      .max_batch_rows = limit(kDefaultBatchRows),
-      .max_expert_batch_rows =
-          HasExpertLayers(model) ? limit(DefaultExpertBatchRows(spec_.routing)) : 0,
-      .hints = {.preferred_batch_rows = std::min(limit(kDefaultBatchRows), kRowsToHideWeights)}};
-  CreateRunners(model, kernel);
+  info_ = {.device = "cpu",
+           .description = absl::StrFormat("%d threads, %s", pool_.size(), kernel.name),
+           .weight_format = DescribeFormats(formats),
+           .int8_activations = options.int8_activations && std::ranges::any_of(formats, IsGrouped),
+           .max_batch_rows = buffers.max_batch_rows,
+           .max_expert_batch_rows = buffers.max_expert_batch_rows,
+           .hints = {.preferred_batch_rows = std::min(buffers.max_batch_rows, kRowsToHideWeights)}};
 
-  MemoryNeeds needs{.buffer_bytes =
-                        swiglu_->scratch_bytes() + (experts_ ? experts_->scratch_bytes() : 0)};
+  MemoryNeeds needs{.buffer_bytes = buffers.bytes};
   for (const LayerWeights& layer : model.layers) {
-    const int64_t bytes = packer.BytesOf(FuseUnitsOf(layer, supported)) +
-                          std::ssize(layer.router.matrix) * int64_t{sizeof(float)};
+    const int64_t bytes = WeightBytes(spec_, layer, packer);
     needs.layers.push_back({layer.index, bytes});
     info_.weight_bytes += bytes;
   }
   RETURN_IF_ERROR(CheckHostMemory(needs));
 
   tasks_.resize(std::max(info_.max_batch_rows, info_.max_expert_batch_rows));
+  swiglu_ = std::make_unique<SwiGluRunner>(
+      SwiGluRunner::Options{spec_.hidden, spec_.swiglu_limit, buffers.capacity}, kernel, pool_);
   RETURN_IF_ERROR(swiglu_->AllocateScratch());
-  if (experts_ != nullptr) RETURN_IF_ERROR(experts_->AllocateScratch());
+  if (info_.max_expert_batch_rows > 0) {
+    experts_ = std::make_unique<ExpertRunner>(spec_, info_.max_expert_batch_rows, pool_);
+    RETURN_IF_ERROR(experts_->AllocateScratch());
+  }
   for (const LayerWeights& layer : model.layers) {
     ASSIGN_OR_RETURN(PackedUnits packed, packer.Pack(FuseUnitsOf(layer, supported), pool_));
     layers_.push_back({std::move(packed), layer.router, layer.input_norm, layer.output_norm});
   }
   return absl::OkStatus();
-}
-
-void CpuExecutor::CreateRunners(const Model& model, const Kernel& kernel) {
-  if (info_.max_expert_batch_rows > 0) {
-    experts_ = std::make_unique<ExpertRunner>(spec_, info_.max_expert_batch_rows, pool_);
-  }
-  SwiGluRunner::Options options{.hidden = spec_.hidden, .swiglu_limit = spec_.swiglu_limit};
-  for (const LayerWeights& layer : model.layers) {
-    for (const SwiGluWeights* unit : UnitsOf(layer)) {
-      const int64_t cols = std::max(spec_.hidden, unit->width());
-      if (layer.experts.empty()) {
-        options.capacity.Allow(info_.max_batch_rows, info_.max_batch_rows, cols);
-      } else {
-        experts_->Reserve(cols, options.capacity);
-      }
-    }
-  }
-  swiglu_ = std::make_unique<SwiGluRunner>(options, kernel, pool_);
 }
 
 absl::Status CpuExecutor::Finish(Batch& batch) {

@@ -17,21 +17,32 @@ constexpr int64_t kMaxJobRows = 256;
 // Threads that add to neighbouring rows share no cache line.
 constexpr int64_t kFloatsPerLine = 16;
 
+int64_t WaveRows(const ModelSpec& spec, int64_t max_rows) {
+  return std::min(kMaxWaveRows, max_rows * (spec.routing.experts_per_token + 1));
+}
+
+int64_t SumStride(const ModelSpec& spec) { return RoundUp(spec.hidden, kFloatsPerLine); }
+
 }  // namespace
 
 ExpertRunner::ExpertRunner(const ModelSpec& spec, int64_t max_rows, ThreadPool& pool)
-    : max_rows_(max_rows),
-      wave_rows_(std::min(kMaxWaveRows, max_rows * (spec.routing.experts_per_token + 1))),
-      stride_(RoundUp(spec.hidden, kFloatsPerLine)),
+    : scratch_bytes_(ScratchBytes(spec, max_rows)),
+      wave_rows_(WaveRows(spec, max_rows)),
+      stride_(SumStride(spec)),
       pool_(pool),
       router_(spec, max_rows, pool) {}
 
-void ExpertRunner::Reserve(int64_t cols, SwiGluRunner::Capacity& capacity) const {
-  capacity.Allow(wave_rows_, std::min(kMaxJobRows, max_rows_), cols);
+void ExpertRunner::Reserve(const ModelSpec& spec, int64_t max_rows, int64_t cols,
+                           SwiGluRunner::Capacity& capacity) {
+  capacity.Allow(WaveRows(spec, max_rows), std::min(kMaxJobRows, max_rows), cols);
+}
+
+int64_t ExpertRunner::ScratchBytes(const ModelSpec& spec, int64_t max_rows) {
+  return max_rows * SumStride(spec) * int64_t{sizeof(float)};
 }
 
 absl::Status ExpertRunner::AllocateScratch() {
-  ASSIGN_OR_RETURN(sums_, MapHostMemory(scratch_bytes()));
+  ASSIGN_OR_RETURN(sums_, MapHostMemory(scratch_bytes_));
   return absl::OkStatus();
 }
 

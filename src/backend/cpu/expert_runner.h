@@ -18,9 +18,11 @@ class ExpertRunner {
   ExpertRunner(const ModelSpec& spec, int64_t max_rows, ThreadPool& pool);
 
   // Makes the room that Run needs of a SwiGluRunner, for a matrix with so many columns.
-  void Reserve(int64_t cols, SwiGluRunner::Capacity& capacity) const;
+  static void Reserve(const ModelSpec& spec, int64_t max_rows, int64_t cols,
+                      SwiGluRunner::Capacity& capacity);
 
-  int64_t scratch_bytes() const { return max_rows_ * stride_ * int64_t{sizeof(float)}; }
+  // What AllocateScratch takes.
+  static int64_t ScratchBytes(const ModelSpec& spec, int64_t max_rows);
   // Must precede Run.
   absl::Status AllocateScratch();
 
@@ -33,13 +35,13 @@ class ExpertRunner {
   // Fills wave_ with the jobs from assignment `first` on, and returns the end of their assignments.
   int32_t PlanWave(const Routes& routes, const std::vector<PackedSwiGlu>& units, int32_t first);
 
-  const int64_t max_rows_;
+  const int64_t scratch_bytes_;
   const int64_t wave_rows_;
   const int64_t stride_;
   ThreadPool& pool_;
   Router router_;
   std::vector<SwiGluRunner::Job> wave_;
-  std::shared_ptr<std::byte> sums_;  // fp32 [max_rows_, stride_]
+  std::shared_ptr<std::byte> sums_;  // fp32 [max_rows, stride_]
 };
 
 }  // namespace glm_offload::cpu

@@ -37,15 +37,14 @@ SwiGluRunner::SwiGluRunner(const Options& options, Kernel kernel, ThreadPool& po
       output_stride_(ResultStride(options.hidden)),
       input_rows_(pool.size(), std::vector<float>(options.hidden)) {}
 
-int64_t SwiGluRunner::scratch_bytes() const {
-  const Capacity& capacity = options_.capacity;
+int64_t SwiGluRunner::ScratchBytes(const Capacity& capacity, int threads) {
   return capacity.input_bytes +
-         (capacity.results + pool_.size() * sums_stride()) * int64_t{sizeof(float)};
+         (capacity.results + threads * capacity.job_rows * kPanelRows) * int64_t{sizeof(float)};
 }
 
 // One mapping, which keeps vectors within cache lines and large batches within a few pages.
 absl::Status SwiGluRunner::AllocateScratch() {
-  ASSIGN_OR_RETURN(scratch_, MapHostMemory(scratch_bytes()));
+  ASSIGN_OR_RETURN(scratch_, MapHostMemory(ScratchBytes(options_.capacity, pool_.size())));
   results_ = reinterpret_cast<float*>(scratch_.get() + options_.capacity.input_bytes);
   sums_ = results_ + options_.capacity.results;
   return absl::OkStatus();

@@ -35,7 +35,8 @@ class SwiGluRunner {
   // `pool` must outlive the runner.
   SwiGluRunner(const Options& options, Kernel kernel, ThreadPool& pool);
 
-  int64_t scratch_bytes() const;
+  // What AllocateScratch takes.
+  static int64_t ScratchBytes(const Capacity& capacity, int threads);
   // Must precede Run.
   absl::Status AllocateScratch();
 

@@ -3,7 +3,8 @@ add_library(glm_cuda_host OBJECT
   batch_router.cc cublas_gemm.cc cuda_allocator.cc cuda_backend.cc device_mlp.cc device_weights.cc
   expert_runner.cc hopper_tiles.cc resources.cc swiglu_runner.cc tuner.cc)
 target_include_directories(glm_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(glm_cuda_host PUBLIC glm_memory_fit glm_model glm_routing spdlog::spdlog)
+target_link_libraries(glm_cuda_host PUBLIC
+  glm_cuda_sizes glm_memory_fit glm_model glm_routing spdlog::spdlog)
 
 add_library(glm_cuda_hopper OBJECT hopper_gemm.cu)
 target_include_directories(glm_cuda_hopper PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -9,8 +9,6 @@
 namespace glm_offload::cuda {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 * kMiB;
-
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
 template <typename Value>
@@ -34,10 +32,10 @@ struct CublasLt::Descriptors {
   Layout output;
 };
 
-absl::StatusOr<std::unique_ptr<CublasLt>> CublasLt::Create(const Limits& limits) {
+absl::StatusOr<std::unique_ptr<CublasLt>> CublasLt::Create(const ScratchShape& limits) {
   auto library = std::make_unique<CublasLt>();
   RETURN_IF_CUDA_ERROR(CreateInto(library->handle_, cublasLtCreate));
-  ASSIGN_OR_RETURN(library->workspace_, AllocateOnDevice<std::byte>(kWorkspaceBytes));
+  ASSIGN_OR_RETURN(library->workspace_, AllocateOnDevice<std::byte>(kCublasWorkspaceBytes));
   ASSIGN_OR_RETURN(library->gate_up_, AllocateOnDevice<Bf16>(limits.tokens * 2 * limits.width));
   if (limits.fp8_inputs) {
     const int64_t inputs = limits.tokens * std::max(limits.hidden, limits.width);
@@ -45,13 +43,6 @@ absl::StatusOr<std::unique_ptr<CublasLt>> CublasLt::Create(const Limits& limits)
     ASSIGN_OR_RETURN(library->input_scales_, AllocateOnDevice<float>(inputs / kColumnBlock));
   }
   return library;
-}
-
-int64_t CublasLt::ScratchBytes(const Limits& limits) {
-  const int64_t codes =
-      limits.fp8_inputs ? limits.tokens * std::max(limits.hidden, limits.width) : 0;
-  return kWorkspaceBytes + limits.tokens * 2 * limits.width * sizeof(Bf16) + codes +
-         codes / kColumnBlock * sizeof(float);
 }
 
 absl::StatusOr<std::shared_ptr<CublasLt::Descriptors>> CublasLt::Describe(const Product& product) {
@@ -93,7 +84,7 @@ bool CublasLt::Accepts(const Descriptors& descriptors, const cublasLtMatmulAlgo_
                                  descriptors.weights.get(), descriptors.input.get(),
                                  descriptors.output.get(), descriptors.output.get(), &algorithm,
                                  &result) == CUBLAS_STATUS_SUCCESS &&
-         result.workspaceSize <= kWorkspaceBytes;
+         result.workspaceSize <= kCublasWorkspaceBytes;
 }
 
 absl::Status CublasLt::PointAtScales(const Descriptors& descriptors,
@@ -112,8 +103,8 @@ absl::StatusOr<std::vector<Gemm>> CublasLt::Candidates(const Product& product,
 
   Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference;
   RETURN_IF_CUDA_ERROR(CreateInto(preference, cublasLtMatmulPreferenceCreate));
-  RETURN_IF_CUDA_ERROR(
-      Set(preference.get(), CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes}));
+  RETURN_IF_CUDA_ERROR(Set(preference.get(), CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                           uint64_t{kCublasWorkspaceBytes}));
   // The default mask would also let partial sums be rounded to bf16.
   const uint32_t reductions =
       allow_split_sums ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE;
@@ -159,7 +150,7 @@ absl::Status CublasLt::Run(const Descriptors& descriptors, const cublasLtMatmulA
   RETURN_IF_CUDA_ERROR(cublasLtMatmul(
       handle_.get(), descriptors.operation.get(), &alpha, weights.values, descriptors.weights.get(),
       input, descriptors.input.get(), &beta, output, descriptors.output.get(), output,
-      descriptors.output.get(), &algorithm, workspace_.get(), kWorkspaceBytes, stream));
+      descriptors.output.get(), &algorithm, workspace_.get(), kCublasWorkspaceBytes, stream));
   if (activate) {
     RETURN_IF_CUDA_ERROR(LaunchSwiGlu(gate_up_.get(), static_cast<Bf16*>(product.output),
                                       int64_t{product.tokens} * weights.rows / 2,

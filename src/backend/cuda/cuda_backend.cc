@@ -16,10 +16,6 @@
 namespace glm_offload::cuda {
 namespace {
 
-// About a millisecond of a GLM layer on an H100: efficient, yet short for a small call to wait on.
-constexpr int64_t kDefaultBatchRows = 2048;
-// One batch copying in, one computing and one copying out.
-constexpr int kSlots = 3;
 // Up to here a batch takes little longer than reading the weights.
 constexpr int64_t kRowsToHideWeights = 128;
 // From here on the copy engines pay for their extra launches.
@@ -125,9 +121,7 @@ absl::Status CudaExecutor::Initialize(int ordinal, const Model& model, BackendOp
     RETURN_IF_CUDA_ERROR(CreateInto(*stream, cudaStreamCreateWithFlags, cudaStreamNonBlocking));
   }
   if (options.max_batch_rows == 0) options.max_batch_rows = kDefaultBatchRows;
-  const int64_t staging_bytes_per_row = kSlots * (sizeof(RowTask) + hidden_ * sizeof(float));
-  ASSIGN_OR_RETURN(mlp_, DeviceMlp::Create(model, options, ordinal, card, compute_.get(),
-                                           staging_bytes_per_row));
+  ASSIGN_OR_RETURN(mlp_, DeviceMlp::Create(model, options, ordinal, card, compute_.get()));
   for (Slot& slot : slots_) RETURN_IF_ERROR(InitializeSlot(slot, std::ssize(model.layers)));
   if (HasExpertLayers(model)) {
     ASSIGN_OR_RETURN(router_, BatchRouter::Create(model, options.max_batch_rows, options.threads));
@@ -272,4 +266,9 @@ void GlmOffloadCreateCudaBackend(int ordinal, const glm_offload::Model& model,
   }
   backend = glm_offload::Backend{std::make_unique<glm_offload::cuda::CudaAllocator>(ordinal),
                                  std::move(executor)};
+}
+
+void GlmOffloadIsHopper(int ordinal, absl::StatusOr<bool>& hopper) {
+  const absl::StatusOr<cudaDeviceProp> card = glm_offload::cuda::FindCard(ordinal);
+  hopper = card.ok() ? absl::StatusOr<bool>(glm_offload::cuda::IsHopper(*card)) : card.status();
 }

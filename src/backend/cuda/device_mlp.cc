@@ -6,23 +6,13 @@
 #include "base/thread_pool.h"
 
 namespace glm_offload::cuda {
-namespace {
 
-int64_t BufferBytes(const Model& model, const SwiGluRunner::Options& options,
-                    int64_t staging_bytes_per_row) {
-  int64_t bytes_per_row = staging_bytes_per_row;
-  if (HasExpertLayers(model)) {
-    bytes_per_row += RoundUp(options.hidden, kColumnBlock) * ExpertRunner::kScratchBytesPerElement;
-  }
-  return SwiGluRunner::ScratchBytes(options) + SwiGluRunner::PaddedMaxRows(options) * bytes_per_row;
-}
-
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<DeviceMlp>> DeviceMlp::Create(
-    const Model& model, const BackendOptions& options, int ordinal, const cudaDeviceProp& card,
-    cudaStream_t stream, int64_t staging_bytes_per_row) {
-  const std::set<WeightFormat> supported = SupportedFormats(card);
+absl::StatusOr<std::unique_ptr<DeviceMlp>> DeviceMlp::Create(const Model& model,
+                                                             const BackendOptions& options,
+                                                             int ordinal,
+                                                             const cudaDeviceProp& card,
+                                                             cudaStream_t stream) {
+  const std::set<WeightFormat> supported = SupportedFormats(IsHopper(card));
   const std::set<WeightFormat> formats = FusedFormatsOf(model, supported);
   if (options.fp8_activations && !formats.contains(WeightFormat::kFp8)) {
     return absl::InvalidArgumentError("FP8 activations need an FP8 checkpoint and a Hopper GPU");
@@ -32,14 +22,16 @@ absl::StatusOr<std::unique_ptr<DeviceMlp>> DeviceMlp::Create(
   mlp->hidden_ = model.spec.hidden;
   mlp->epsilon_ = model.spec.norm_epsilon;
   mlp->weight_format_ = DescribeFormats(formats);
+  const LayerWidths widths = WidthsOf(model.layers);
   const SwiGluRunner::Options runner_options{.hidden = model.spec.hidden,
-                                             .max_width = model.MaxWidth(),
+                                             .max_width = widths.widest(),
                                              .max_rows = options.max_batch_rows,
                                              .swiglu_limit = model.spec.swiglu_limit,
                                              .fp8_activations = options.fp8_activations,
                                              .batch_invariant = options.batch_invariant};
   const bool library_scales = options.fp8_activations;
-  MemoryNeeds needs{.buffer_bytes = BufferBytes(model, runner_options, staging_bytes_per_row)};
+  MemoryNeeds needs{.buffer_bytes = BufferBytes(model.spec.hidden, widths, options.max_batch_rows,
+                                                options.fp8_activations)};
   for (const LayerWeights& layer : model.layers) {
     const auto units = FuseUnitsOf(layer, supported);
     mlp->weight_bytes_ += DeviceBytes(units);

@@ -15,13 +15,11 @@ namespace glm_offload::cuda {
 // All work goes to the one stream that it was created with.
 class DeviceMlp {
  public:
-  // It first checks that everything fits, with the caller's `staging_bytes_per_row` for each row of
-  // the largest bucket.
+  // It first checks that everything fits, with the staging memory of the caller's slots.
   static absl::StatusOr<std::unique_ptr<DeviceMlp>> Create(const Model& model,
                                                            const BackendOptions& options,
                                                            int ordinal, const cudaDeviceProp& card,
-                                                           cudaStream_t stream,
-                                                           int64_t staging_bytes_per_row);
+                                                           cudaStream_t stream);
 
   const std::vector<int>& buckets() const { return runner_->buckets(); }
   int BucketOf(int64_t rows) const { return runner_->BucketOf(rows); }

@@ -1,9 +1,8 @@
 // Weights, resident on the current GPU in the layout of layout.h.
 #pragma once
 
-#include "backend/cuda/layout.h"
 #include "backend/cuda/resources.h"
-#include "backend/fused_swiglu.h"
+#include "backend/cuda/sizes/weight_sizes.h"
 
 namespace glm_offload::cuda {
 
@@ -21,10 +20,6 @@ struct DeviceExperts {
   DeviceArray<std::byte> block;
   std::vector<DeviceSwiGlu> units;
 };
-
-// Not counting scales.
-int64_t DeviceBytes(absl::Span<const FusedSwiGlu<MatrixParts>> sources);
-int64_t DeviceScaleBytes(absl::Span<const FusedSwiGlu<MatrixParts>> sources, bool library_scales);
 
 // `library_scales` gives FP8 matrices a second table of scales, for cuBLASLt.
 absl::StatusOr<DeviceSwiGlu> UploadSwiGlu(const FusedSwiGlu<MatrixParts>& source,

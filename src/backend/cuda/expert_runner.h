@@ -20,8 +20,6 @@ class ExpertRunner {
   // `swiglu` must outlive the runner, and work on the same stream.
   static absl::StatusOr<std::unique_ptr<ExpertRunner>> Create(const SwiGluRunner& swiglu,
                                                               cudaStream_t stream);
-  // What Create allocates for each element of the largest bucket's input.
-  static constexpr int64_t kScratchBytesPerElement = sizeof(Bf16) + sizeof(float);
 
   absl::Status Enqueue(const DeviceSwiGlu& shared, const std::vector<DeviceSwiGlu>& experts,
                        const BatchRows& rows, const DeviceRoutes& routes) const;

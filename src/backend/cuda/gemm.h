@@ -7,6 +7,7 @@
 
 #include "backend/cuda/layout.h"
 #include "backend/cuda/resources.h"
+#include "backend/cuda/sizes/buffer_sizes.h"
 
 namespace glm_offload::cuda {
 
@@ -27,16 +28,7 @@ std::vector<Gemm> HopperCandidates(const Product& product, int parts, int multip
 // cuBLASLt and the scratch memory that its products share. It must outlive its candidates.
 class CublasLt {
  public:
-  // Sized for SwiGLUs up to these padded sizes. FP8 weights need `fp8_inputs`.
-  struct Limits {
-    int64_t tokens = 0;
-    int64_t hidden = 0;
-    int64_t width = 0;
-    bool fp8_inputs = false;
-  };
-  static absl::StatusOr<std::unique_ptr<CublasLt>> Create(const Limits& limits);
-  // What Create allocates.
-  static int64_t ScratchBytes(const Limits& limits);
+  static absl::StatusOr<std::unique_ptr<CublasLt>> Create(const ScratchShape& limits);
 
   // The library's suggestions, best first. For FP8 weights they round the input to FP8 too.
   // Splitting a sum among thread blocks makes its bits depend on the split.

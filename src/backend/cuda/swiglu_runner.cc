@@ -14,27 +14,6 @@ constexpr int kProbeRows = 3;
 // E4M3 keeps three bits of mantissa, which costs about 4e-2 through the activation.
 constexpr double kFp8ActivationErrorLimit = 0.1;
 
-// Time is flat up to 128 tokens. Beyond, a bucket is at most an eighth larger than the one before,
-// and closest where cuBLASLt's best tile changes most often.
-std::vector<int> BucketsUpTo(int64_t max_rows) {
-  const auto step_after = [](int rows) {
-    if (rows < 128) return std::min(rows, 32);
-    if (rows < 512) return 16;
-    if (rows < 1024) return 32;
-    return rows < 2048 ? 128 : 256;
-  };
-  std::vector<int> buckets = {8};
-  while (buckets.back() < max_rows) buckets.push_back(buckets.back() + step_after(buckets.back()));
-  return buckets;
-}
-
-CublasLt::Limits LimitsOf(const SwiGluRunner::Options& options) {
-  return {BucketsUpTo(options.max_rows).back(), RoundUp(options.hidden, kColumnBlock),
-          RoundUp(options.max_width, kColumnBlock), options.fp8_activations};
-}
-
-bool IsHopper(const cudaDeviceProp& card) { return card.major == 9 && card.minor == 0; }
-
 void RoundToBf16(ExactRows& rows) {
   for (std::vector<double>& row : rows) {
     for (double& value : row) value = ToFloat(ToBf16(static_cast<float>(value)));
@@ -42,11 +21,6 @@ void RoundToBf16(ExactRows& rows) {
 }
 
 }  // namespace
-
-std::set<WeightFormat> SupportedFormats(const cudaDeviceProp& card) {
-  if (IsHopper(card)) return {WeightFormat::kBf16, WeightFormat::kFp8};
-  return {WeightFormat::kBf16};
-}
 
 absl::StatusOr<std::unique_ptr<SwiGluRunner>> SwiGluRunner::Create(const Options& options,
                                                                    const cudaDeviceProp& card,
@@ -56,22 +30,14 @@ absl::StatusOr<std::unique_ptr<SwiGluRunner>> SwiGluRunner::Create(const Options
   runner->card_ = card;
   runner->stream_ = stream;
   runner->buckets_ = BucketsUpTo(options.max_rows);
-  const auto [rows, hidden, width, fp8_inputs] = LimitsOf(options);
+  const auto [rows, hidden, width, fp8_inputs] = PaddedScratchShape(
+      options.max_rows, options.hidden, options.max_width, options.fp8_activations);
   ASSIGN_OR_RETURN(runner->input_, AllocateOnDevice<Bf16>(rows * hidden));
   ASSIGN_OR_RETURN(runner->activations_, AllocateOnDevice<Bf16>(rows * width));
   ASSIGN_OR_RETURN(runner->output_, AllocateOnDevice<float>(kMaxParts * rows * hidden));
   ASSIGN_OR_RETURN(runner->cublas_, CublasLt::Create({rows, hidden, width, fp8_inputs}));
   return runner;
 }
-
-int64_t SwiGluRunner::ScratchBytes(const Options& options) {
-  const CublasLt::Limits limits = LimitsOf(options);
-  return limits.tokens * ((limits.hidden + limits.width) * int64_t{sizeof(Bf16)} +
-                          kMaxParts * limits.hidden * int64_t{sizeof(float)}) +
-         CublasLt::ScratchBytes(limits);
-}
-
-int64_t SwiGluRunner::PaddedMaxRows(const Options& options) { return LimitsOf(options).tokens; }
 
 int SwiGluRunner::BucketOf(int64_t rows) const {
   return std::lower_bound(buckets_.begin(), buckets_.end(), rows) - buckets_.begin();

@@ -18,8 +18,7 @@ class Tuner;
 // Up to here a batch takes about as long as reading the weights, and launch overheads matter.
 inline constexpr int kSmallBatchRows = 256;
 
-// The formats that the kernels can multiply on this card.
-std::set<WeightFormat> SupportedFormats(const cudaDeviceProp& card);
+inline bool IsHopper(const cudaDeviceProp& card) { return card.major == 9 && card.minor == 0; }
 
 // All units share its scratch buffers, so all work goes to the one stream that it was created with.
 class SwiGluRunner {
@@ -35,11 +34,6 @@ class SwiGluRunner {
   static absl::StatusOr<std::unique_ptr<SwiGluRunner>> Create(const Options& options,
                                                               const cudaDeviceProp& card,
                                                               cudaStream_t stream);
-
-  // What Create allocates.
-  static int64_t ScratchBytes(const Options& options);
-  // The size of the largest bucket.
-  static int64_t PaddedMaxRows(const Options& options);
 
   // Must precede any other use of `unit`, which holds `source`. Units of the same padded width and
   // formats share a plan, so only the first of them takes any time.
