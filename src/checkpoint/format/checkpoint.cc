@@ -69,6 +69,18 @@ absl::StatusOr<SwiGluWeights> OpenSwiGlu(const StoredSwiGlu& stored, std::string
   return weights;
 }
 
+absl::StatusOr<LayerWeights> OpenMatrices(const StoredLayer& stored, MatrixOpener open) {
+  LayerWeights layer{.index = stored.index};
+  const std::string name = absl::StrCat("layer ", stored.index);
+  ASSIGN_OR_RETURN(layer.mlp,
+                   OpenSwiGlu(stored.mlp, stored.router ? name + "'s shared expert" : name, open));
+  for (const StoredSwiGlu& expert : stored.experts) {
+    const std::string expert_name = absl::StrCat(name, "'s expert ", layer.experts.size());
+    ASSIGN_OR_RETURN(layer.experts.emplace_back(), OpenSwiGlu(expert, expert_name, open));
+  }
+  return layer;
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> InspectCheckpoint(const std::shared_ptr<Repository>& repository,
@@ -86,10 +98,7 @@ absl::StatusOr<Checkpoint> InspectCheckpoint(const std::shared_ptr<Repository>& 
 }
 
 absl::StatusOr<LayerWeights> LoadLayer(const StoredLayer& stored, MatrixOpener open) {
-  LayerWeights layer{.index = stored.index};
-  const std::string name = absl::StrCat("layer ", stored.index);
-  ASSIGN_OR_RETURN(layer.mlp,
-                   OpenSwiGlu(stored.mlp, stored.router ? name + "'s shared expert" : name, open));
+  ASSIGN_OR_RETURN(LayerWeights layer, OpenMatrices(stored, open));
   if (stored.input_norm) {
     ASSIGN_OR_RETURN(layer.input_norm, ReadFiniteFloats(*stored.input_norm));
   }
@@ -100,11 +109,11 @@ absl::StatusOr<LayerWeights> LoadLayer(const StoredLayer& stored, MatrixOpener o
     ASSIGN_OR_RETURN(layer.router.matrix, ReadFiniteFloats(stored.router->matrix));
     ASSIGN_OR_RETURN(layer.router.bias, ReadFiniteFloats(stored.router->bias));
   }
-  for (const StoredSwiGlu& expert : stored.experts) {
-    const std::string expert_name = absl::StrCat(name, "'s expert ", layer.experts.size());
-    ASSIGN_OR_RETURN(layer.experts.emplace_back(), OpenSwiGlu(expert, expert_name, open));
-  }
   return layer;
+}
+
+absl::StatusOr<LayerWeights> OutlineLayer(const StoredLayer& stored) {
+  return OpenMatrices(stored, OutlineMatrix);
 }
 
 absl::StatusOr<Model> LoadModel(const Checkpoint& checkpoint) {

@@ -36,4 +36,7 @@ using MatrixOpener = absl::FunctionRef<decltype(OpenMatrix)>;
 absl::StatusOr<LayerWeights> LoadLayer(const StoredLayer& stored, MatrixOpener open = OpenMatrix);
 absl::StatusOr<Model> LoadModel(const Checkpoint& checkpoint);
 
+// The shapes and formats of a layer's matrices, with no norms or router. It reads nothing.
+absl::StatusOr<LayerWeights> OutlineLayer(const StoredLayer& stored);
+
 }  // namespace glm_offload

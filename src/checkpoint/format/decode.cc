@@ -26,6 +26,20 @@ ScaleType ScaleTypeOf(const StoredTensor& scale) {
   return scale.dtype == "F16" ? ScaleType::kF16 : ScaleType::kF32;
 }
 
+StoredFormat FormatOf(const StoredMatrix& stored) {
+  if (stored.encoding == Encoding::kFloat) return {absl::AsciiStrToLower(stored.values.dtype)};
+  const std::string type = stored.encoding == Encoding::kFp8     ? "fp8"
+                           : stored.encoding == Encoding::kNvfp4 ? "nvfp4"
+                                                                 : absl::StrCat("int", stored.bits);
+  return {type, stored.block.rows, stored.block.cols};
+}
+
+// As far as the config and the headers tell. The values of the small tensors have the last word.
+GroupedLayout DeclaredLayoutOf(const StoredMatrix& stored) {
+  return {CodeTypeOf(stored), stored.block.cols, ScaleTypeOf(*stored.scale),
+          stored.zero_point && !stored.declared_symmetric};
+}
+
 // Nothing unless each group but the last has `group_cols` columns.
 std::optional<std::vector<int32_t>> ColumnsByGroup(const std::vector<int64_t>& group_of_column,
                                                    int64_t group_cols) {
@@ -64,14 +78,7 @@ class RowRange : public WeightMatrix {
   // Reads and checks the small tensors.
   virtual absl::Status Prepare() { return absl::OkStatus(); }
 
-  StoredFormat stored_format() const final {
-    if (stored_.encoding == Encoding::kFloat) return {absl::AsciiStrToLower(stored_.values.dtype)};
-    const std::string type = stored_.encoding == Encoding::kFp8 ? "fp8"
-                             : stored_.encoding == Encoding::kNvfp4
-                                 ? "nvfp4"
-                                 : absl::StrCat("int", stored_.bits);
-    return {type, stored_.block.rows, stored_.block.cols};
-  }
+  StoredFormat stored_format() const final { return FormatOf(stored_); }
 
  protected:
   const StoredMatrix& stored() const { return stored_; }
@@ -166,9 +173,7 @@ class GroupedRange final : public RowRange, public GroupedMatrix {
     if (stored().encoding == Encoding::kTransposedInt) {
       transposed_ = std::make_unique<TransposedCodes>(stored(), StoredRow(0), rows());
     }
-    layout_.code_type = CodeTypeOf(stored());
-    layout_.group_cols = stored().block.cols;
-    layout_.scale_type = ScaleTypeOf(*stored().scale);
+    layout_ = DeclaredLayoutOf(stored());
     RETURN_IF_ERROR(ReadGlobalScale());
     RETURN_IF_ERROR(InspectZeroPoints());
     return ReadColumnGroups();
@@ -288,6 +293,36 @@ class GroupedRange final : public RowRange, public GroupedMatrix {
   std::vector<int32_t> uneven_groups_;
 };
 
+class MatrixOutline final : public WeightMatrix, public Fp8Matrix, public GroupedMatrix {
+ public:
+  MatrixOutline(const StoredMatrix& stored, int64_t rows)
+      : WeightMatrix(rows, stored.cols), encoding_(stored.encoding), format_(FormatOf(stored)) {
+    if (grouped() != nullptr) layout_ = DeclaredLayoutOf(stored);
+  }
+
+  StoredFormat stored_format() const override { return format_; }
+  const Fp8Matrix* fp8() const override { return encoding_ == Encoding::kFp8 ? this : nullptr; }
+  const GroupedMatrix* grouped() const override {
+    return encoding_ == Encoding::kFloat || encoding_ == Encoding::kFp8 ? nullptr : this;
+  }
+  int64_t cols_per_scale() const override { return format_.block_cols; }
+  const GroupedLayout& layout() const override { return layout_; }
+
+  absl::Status ReadRows(int64_t, absl::Span<Bf16>) const override { return NoValues(); }
+  absl::Status ReadCodes(int64_t, absl::Span<uint8_t>) const override { return NoValues(); }
+  absl::Status ReadGroupedRows(int64_t, int64_t, GroupedRows&) const override { return NoValues(); }
+  float Scale(int64_t, int64_t) const override { return NAN; }
+
+ private:
+  static absl::Status NoValues() {
+    return absl::FailedPreconditionError("the outline of a matrix has no values");
+  }
+
+  Encoding encoding_;
+  StoredFormat format_;
+  GroupedLayout layout_;
+};
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<WeightMatrix>> OpenMatrix(const StoredMatrix& stored,
@@ -302,6 +337,11 @@ absl::StatusOr<std::unique_ptr<WeightMatrix>> OpenMatrix(const StoredMatrix& sto
   }
   RETURN_IF_ERROR(matrix->Prepare());
   return matrix;
+}
+
+absl::StatusOr<std::unique_ptr<WeightMatrix>> OutlineMatrix(const StoredMatrix& stored,
+                                                            int64_t /*first_row*/, int64_t rows) {
+  return std::make_unique<MatrixOutline>(stored, rows);
 }
 
 }  // namespace glm_offload

@@ -15,4 +15,8 @@ namespace glm_offload {
 absl::StatusOr<std::unique_ptr<WeightMatrix>> OpenMatrix(const StoredMatrix& stored,
                                                          int64_t first_row, int64_t rows);
 
+// The shape and format that OpenMatrix would give, without reading anything. Its reads fail.
+absl::StatusOr<std::unique_ptr<WeightMatrix>> OutlineMatrix(const StoredMatrix& stored,
+                                                            int64_t first_row, int64_t rows);
+
 }  // namespace glm_offload

@@ -173,12 +173,12 @@ absl::StatusOr<std::vector<IntegerScheme>> ChoosePacking(const QuantizationConfi
   return schemes;
 }
 
-absl::Status FindZeroPoint(ModuleTensors& module, bool symmetric, StoredMatrix& matrix) {
+absl::Status FindZeroPoint(ModuleTensors& module, StoredMatrix& matrix) {
   ASSIGN_OR_RETURN(matrix.zero_point, module.Get("weight_zero_point"));
   const StoredTensor& zero_point = *matrix.zero_point;
   RETURN_IF_ERROR(ExpectDType(zero_point, {"I8", "I32"}));
   if (zero_point.dtype == "I8") return ExpectShape(zero_point, matrix.scale->shape);
-  if (symmetric || matrix.encoding != Encoding::kPackedInt) {
+  if (matrix.declared_symmetric || matrix.encoding != Encoding::kPackedInt) {
     return absl::InvalidArgumentError(zero_point.Describe(absl::StrCat(
         "a packed zero point needs packed weights that ", kConfigFile, " calls asymmetric")));
   }
@@ -196,8 +196,9 @@ absl::Status FindIntegerTensors(ModuleTensors& module, const QuantizationConfig&
   RETURN_IF_ERROR(ChooseBlock(blocks, matrix));
 
   const auto symmetric = [](const IntegerScheme& scheme) { return scheme.symmetric; };
+  matrix.declared_symmetric = absl::c_all_of(schemes, symmetric);
   if (module.Has("weight_zero_point") || absl::c_none_of(schemes, symmetric)) {
-    RETURN_IF_ERROR(FindZeroPoint(module, absl::c_all_of(schemes, symmetric), matrix));
+    RETURN_IF_ERROR(FindZeroPoint(module, matrix));
   }
   const auto reorders = [](const IntegerScheme& scheme) { return scheme.reorders_columns; };
   if (module.Has("weight_g_idx") || absl::c_all_of(schemes, reorders)) {

@@ -45,10 +45,9 @@ struct StoredMatrix {
   bool pads_words = false;
   ScaleBlock block;
   bool divides_by_global_scale = false;
-  bool has_halves = false;  // As for FindStack.
-  // These two are for kTransposedInt.
-  QweightLayout qweight = QweightLayout::kAwq;
-  bool declared_symmetric = false;
+  bool has_halves = false;                      // As for FindStack.
+  QweightLayout qweight = QweightLayout::kAwq;  // For kTransposedInt.
+  bool declared_symmetric = false;              // For integers.
 
   StoredTensor values;
   std::optional<StoredTensor> scale;  // One for each block, row-major.

@@ -164,6 +164,27 @@ absl::Status WriteUnlessPresent(const fs::path& folder, const std::string& file,
 
 }  // namespace
 
+absl::StatusOr<std::vector<StoredTensor>> FindKeptTensors(const Checkpoint& left_out) {
+  std::set<std::string> prefixes;
+  std::set<std::string> served_modules;
+  for (const StoredLayer& layer : left_out.layers) {
+    prefixes.insert(MlpPrefix(layer));
+    for (const StoredTensor& tensor : layer.tensors) served_modules.insert(MlpChild(tensor.name));
+  }
+  TensorIndex& index = *left_out.index;
+  ASSIGN_OR_RETURN(std::vector<StoredTensor> tensors, index.FindAll());
+  std::vector<StoredTensor> kept;
+  for (StoredTensor& tensor : tensors) {
+    if (!prefixes.contains(MlpPrefix(tensor.name))) {
+      kept.push_back(std::move(tensor));
+    } else if (!served_modules.contains(MlpChild(tensor.name))) {
+      // Neither side would apply it.
+      return UnknownTensor(index, tensor.name);
+    }
+  }
+  return kept;
+}
+
 absl::StatusOr<FrontEnd> InspectFrontEnd(const std::shared_ptr<Repository>& repository,
                                          const std::string& layers) {
   if (repository->is_pulled()) {
@@ -174,22 +195,7 @@ absl::StatusOr<FrontEnd> InspectFrontEnd(const std::shared_ptr<Repository>& repo
   absl::StatusOr<Checkpoint> found = InspectCheckpoint(front_end.reads->Watch(repository), layers);
   if (!found.ok()) return ForWithoutFlag(found.status());
   front_end.left_out = *std::move(found);
-  std::set<std::string> prefixes;
-  std::set<std::string> served_modules;
-  for (const StoredLayer& layer : front_end.left_out.layers) {
-    prefixes.insert(MlpPrefix(layer));
-    for (const StoredTensor& tensor : layer.tensors) served_modules.insert(MlpChild(tensor.name));
-  }
-  TensorIndex& index = *front_end.left_out.index;
-  ASSIGN_OR_RETURN(std::vector<StoredTensor> tensors, index.FindAll());
-  for (StoredTensor& tensor : tensors) {
-    if (!prefixes.contains(MlpPrefix(tensor.name))) {
-      front_end.kept.push_back(std::move(tensor));
-    } else if (!served_modules.contains(MlpChild(tensor.name))) {
-      // Neither side would apply it.
-      return UnknownTensor(index, tensor.name);
-    }
-  }
+  ASSIGN_OR_RETURN(front_end.kept, FindKeptTensors(front_end.left_out));
   return front_end;
 }
 

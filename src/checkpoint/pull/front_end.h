@@ -21,6 +21,9 @@ struct FrontEnd {
   std::shared_ptr<BatchedReads> reads;  // Watches the files of both.
 };
 
+// All but the MLPs of these layers, in order of name. It reads every shard's header.
+absl::StatusOr<std::vector<StoredTensor>> FindKeptTensors(const Checkpoint& left_out);
+
 // Reads the config, the index and every shard's header. `layers` is as for SelectLayers.
 absl::StatusOr<FrontEnd> InspectFrontEnd(const std::shared_ptr<Repository>& repository,
                                          const std::string& layers);
