@@ -15,6 +15,7 @@
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/pull.h"
 #include "client/cli/commands.h"
+#include "client/cli/plan/report.h"
 
 using StringList = std::vector<std::string>;
 
@@ -56,11 +57,16 @@ ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "bench: the time for each 
 ABSL_FLAG(StringList, pause, {"0"},
           "bench: how long a caller sleeps after each call, or a range such as 200us,2ms.");
 ABSL_FLAG(std::string, dtype, "bf16", "bench: bf16, f16 or f32.");
-ABSL_FLAG(bool, json, false, "bench: print a JSON object for each case. info: print JSON.");
-ABSL_FLAG(std::string, layers, "", "pull, verify: a subset such as 0,2 or 0-19.");
+ABSL_FLAG(bool, json, false, "bench: print a JSON object for each case. info, plan: print JSON.");
+ABSL_FLAG(std::string, layers, "", "plan, pull, verify: a subset such as 0,2 or 0-19.");
 ABSL_FLAG(GivenText, without, {},
           "pull: write a front end's checkpoint, without the MLPs of these layers, or of all.");
-ABSL_FLAG(std::string, revision, "main", "pull, verify: the branch, tag or commit of a Hub model.");
+ABSL_FLAG(std::string, revision, "main",
+          "plan, pull, verify: the branch, tag or commit of a Hub model.");
+ABSL_FLAG(GivenText, memory_gib, {},
+          "plan: cut the layers into shards whose weights and buffers fit in this many GiB.");
+ABSL_FLAG(std::string, device, "auto",
+          "plan: cpu, cuda for any GPU, hopper, or auto for what a server here would use.");
 
 namespace glm_offload::cli {
 namespace {
@@ -72,6 +78,7 @@ constexpr char kUsage[] = R"(Usage: glm-offload COMMAND [FLAG...]
   forward IN OUT       Run each tensor of a safetensors file through --layer.
   bench                Measure latency and throughput.
   verify MODEL         Check the server's answers against fp64 on MODEL's weights.
+  plan MODEL           Show the memory that --layers need. With --memory_gib, cut them into shards.
   pull MODEL DIR       Copy a model's dense layers from the Hub or a folder.
                        With --without=LIST, copy all but those layers' MLPs, for a front end.)";
 
@@ -174,6 +181,13 @@ absl::Status Pull(ModelSource source, const std::string& directory) {
   return PullFrontEnd(source, directory);
 }
 
+absl::Status PrintPlan(const ModelSource& source) {
+  ASSIGN_OR_RETURN(const Plan plan, MakePlan(source, absl::GetFlag(FLAGS_device),
+                                             absl::GetFlag(FLAGS_memory_gib).text));
+  std::cout << (absl::GetFlag(FLAGS_json) ? PlanAsJson(plan) : PlanAsText(plan));
+  return absl::OkStatus();
+}
+
 absl::Status Run(const StringList& arguments) {
   const auto is = [&](const char* command, size_t operands) {
     return arguments.size() == operands + 1 && arguments[0] == command;
@@ -181,6 +195,7 @@ absl::Status Run(const StringList& arguments) {
   const auto source = [&] {
     return ModelSource{arguments[1], absl::GetFlag(FLAGS_layers), absl::GetFlag(FLAGS_revision)};
   };
+  if (is("plan", 1)) return PrintPlan(source());
   if (is("pull", 2)) return Pull(source(), arguments[2]);
 
   if (is("health", 0)) return Health("127.0.0.1:9464", absl::GetFlag(FLAGS_timeout));
