@@ -109,10 +109,10 @@ class Release:
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
         cluster.create("/api/v1/namespaces", namespace, restricted)
 
-    def apply(self, *arguments, name="glm-offload", **values):
+    def apply(self, *arguments, name="glm-offload", chart=CHART, **values):
         """Installs or upgrades, and returns the notes."""
         return self.cluster.helm(
-            *["upgrade", "--install", name, CHART, "--namespace", self.namespace],
+            *["upgrade", "--install", name, chart, "--namespace", self.namespace],
             *[*arguments, "--values", "-"],
             input=json.dumps(values),
         )
@@ -129,12 +129,18 @@ class Release:
             "items"
         ]
 
+    def by_name(self, plural, api="v1"):
+        return {item["metadata"]["name"]: item for item in self.list(plural, api)}
+
     def only(self, plural, api="v1", labels=None):
         (found,) = eventually(lambda: self.list(plural, api, labels))
         return found
 
     def add_secret(self, name, data):
         self.cluster.create(self.path("secrets"), name, stringData=data)
+
+    def edit_secret(self, name, data):
+        self.cluster.call("PATCH", f"{self.path('secrets')}/{name}", {"stringData": data})
 
     def secret(self, name):
         data = self.cluster.call("GET", f"{self.path('secrets')}/{name}")["data"]

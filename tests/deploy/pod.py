@@ -1,14 +1,21 @@
 """Does a kubelet's job for one pod that the control plane admitted."""
 
+import tempfile
+from pathlib import Path
+
 from commands import eventually, fetch
 from container import ADDRESS, Container, empty_volume, server_image
 
 
 class Pod(Container):
-    def __init__(self, release, folder, claims=None):
-        """`claims` gives the folder behind each persistent volume claim."""
-        self._release = release
-        pod = release.only("pods")
+    def __init__(self, release, folder, claims=None, labels=None, host=None):
+        """`claims` gives the folder behind each persistent volume claim.
+
+        Pods share a network, so those that run together each need a loopback `host`.
+        """
+        self._release, self._folder, self._host = release, folder, host or ADDRESS
+        pod = release.only("pods", labels=labels)
+        self.labels = pod["metadata"]["labels"]
         self.name, self.spec = pod["metadata"]["name"], pod["spec"]
         (self.container,) = self.spec["containers"]
         self.target = self.address("grpc")
@@ -21,9 +28,12 @@ class Pod(Container):
         for mount in self.container["volumeMounts"]:
             kind = "read_only" if mount.get("readOnly") else "writable"
             mounts[kind][mount["mountPath"]] = volumes[mount["name"]]
+            assert "subPath" not in mount, "the kubelet would never update it"
+        self.update_secrets()
+        listen = [f"--listen={self.target}", f"--http_listen={self.address('http')}"]
         super().__init__(
             server_image(self.container["image"]),
-            self.container["args"],
+            self.container["args"] + (listen if host else []),
             {entry["name"]: self._value(entry) for entry in self.container["env"]},
             user="{runAsUser}:{runAsGroup}".format(**self.spec["securityContext"]),
             **mounts,
@@ -38,16 +48,27 @@ class Pod(Container):
     def _volume(self, volume, folder, claims):
         if claim := volume.get("persistentVolumeClaim"):
             return claims[claim["claimName"]]
-        empty_volume(folder)
-        if source := volume.get("secret"):
+        folder.parent.mkdir(exist_ok=True)
+        return empty_volume(folder)
+
+    def update_secrets(self):
+        """As the kubelet does: each file is a link through ..data, which moves to a new folder."""
+        for volume in self.spec["volumes"]:
+            if not (source := volume.get("secret")):
+                continue
+            folder = self._folder / volume["name"]
+            version = empty_volume(Path(tempfile.mkdtemp(prefix="..", dir=folder)))
             data = self._release.secret(source["secretName"])
             for item in source.get("items", [{"key": key, "path": key} for key in data]):
-                (folder / item["path"]).write_text(data[item["key"]])
-        return folder
+                (version / item["path"]).write_text(data[item["key"]])
+                if not (folder / item["path"]).is_symlink():
+                    (folder / item["path"]).symlink_to(Path("..data", item["path"]))
+            (folder / "..data_tmp").symlink_to(version.name)
+            (folder / "..data_tmp").replace(folder / "..data")
 
     def address(self, port_name):
         ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
-        return f"{ADDRESS}:{ports[port_name]}"
+        return f"{self._host}:{ports[port_name]}"
 
     def passes(self, probe):
         request = self.container[f"{probe}Probe"]["httpGet"]

@@ -118,6 +118,15 @@ def test_the_token_is_random_and_outlives_upgrades(release):
     assert len(other) == len(token) == 43 and other != token
 
 
+def test_tokens_that_were_given_or_edited_outlive_upgrades(release):
+    release.apply(model=MODEL, auth={"token": "a first\nb second\n"})
+    release.apply(model=MODEL, replicas=2)
+    assert release.token() == "a first\nb second\n"
+    release.edit_secret("glm-offload-token", {"token": "third\nsecond"})
+    release.apply(model=MODEL, replicas=3)
+    assert release.token() == "third\nsecond"
+
+
 def test_optional_settings_reach_the_cluster(release):
     digest = "sha256:" + "0" * 64
     release.apply(
@@ -163,6 +172,11 @@ def test_the_network_policy_admits_only_the_named_callers(release, callers):
         ("layers=0", "--layers=0"),
         ("layers={0,2}", "--layers=0,2"),
         ("layers=0-19", "--layers=0-19"),
+        ("layers=all", "--layers=all"),
+        ("shards={all}", "--layers=all"),
+        ("shards={0}", "--layers=0"),
+        ("shards[0]={9,2,08}", "--layers=2,8-9"),
+        (r"shards[0].layers=5\, 0 - 3\,2,shards[0].weightsGiB=0.5", "--layers=0-3,5"),
         ("revision=2025", "--revision=2025"),
         ("model=/data/a: #b", "--model=/data/a: #b"),
     ],
@@ -188,6 +202,27 @@ def test_values_keep_their_meaning_as_typed(cluster, setting, argument):
         ("model=/models/a", "needs weights.volume"),
         ("tls.clientCaSecret=ca", "needs tls.existingSecret"),
         ("auth.enabled=false,auth.existingSecret=mine", "needs auth.enabled"),
+        ("auth.token=a,auth.existingSecret=mine", "no auth.existingSecret"),
+        ("auth.token=a,auth.enabled=false", "auth.token needs auth.enabled"),
+        ("auth.token=a\nb c d", "line 2 of auth.token"),
+        ("auth.token=# none", "holds no token"),
+        ("shards={0-20,20-45}", '"0-20" and "20-45" overlap at layer 20'),
+        ("shards={3,all}", '"3" and "all" overlap at layer 3'),
+        ("shards={20-0}", 'the layers "20-0"; expected'),
+        ("shards={0-}", 'the layers "0-"; expected'),
+        ("shards={-1}", 'the layers "-1"; expected'),
+        ("shards={1 2}", 'the layers "1 2"; expected'),
+        ("shards={dense}", 'the layers "dense"; expected'),
+        ("shards[0]=", 'the layers ""; expected'),
+        ("shards={0-1024}", "beyond 1023"),
+        ("shards=0-20", "shards"),
+        ("shards[0].weightsGiB=1", "layers"),
+        ("shards[0].layers=0,shards[0].weightsGB=1", "weightsGB"),
+        ("shards[0].layers=0,shards[0].weightsGiB=1Gi", "weightsGiB"),
+        ("shards={1},layers=0", "either shards or layers"),
+        ("shards={1},extraArgs={--layers=0}", "either shards or --layers"),
+        ("shards[0].layers=0,shards[0].autoscaling.enabled=true", "need serviceMonitor.enabled"),
+        ("shards[0].layers=0,shards[0].replicas=2,autoscaling.enabled=true", "is autoscaled"),
         ("autoscaling.enabled=true", "need serviceMonitor.enabled"),
         ("extraArgs={--max_queue_mib=9000}", "set memory.queueMiB"),
     ],

@@ -102,3 +102,23 @@ def test_mutual_tls_with_a_token_of_ones_own(release, from_volume, model, tmp_pa
         assert pod.run("ls", "/client-ca").stdout == "ca.crt\n"
         pod.terminate()
         assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0
+
+
+def test_tokens_rotate_in_a_running_pod(release, from_volume, model, tmp_path):
+    values, claims = from_volume
+    release.apply_on_cpu(**values)
+    old = release.token()
+    with Pod(release, tmp_path, claims) as pod:
+        pod.await_ready()
+        release.apply_on_cpu(**values, auth={"token": f"# Rotating.\nvllm new-token\n{old}\n"})
+        pod.update_secrets()
+        for token in "new-token", old:
+            assert verify(pod, model, token=token).returncode == 0
+        # As the notes tell a caller to use the Secret.
+        assert pod.run("glm-offload", "info", "--auth_token_file=/auth/token").returncode == 0
+
+        release.apply_on_cpu(**values, auth={"token": "vllm new-token"})
+        pod.update_secrets()
+        eventually(lambda: "UNAUTHENTICATED" in verify(pod, model, token=old).stderr)
+        assert verify(pod, model, token="new-token").returncode == 0
+    assert release.only("deployments", "apps/v1")["metadata"]["generation"] == 1

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: glm-offload
-description: Serves the dense SwiGLU layers of a GLM checkpoint over gRPC
+description: Serves the dense and expert MLP layers of a GLM checkpoint over gRPC
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -2,10 +2,20 @@
 model: ""
 # The branch, tag or commit of a Hub model. With a commit, every replica gets the same weights.
 revision: main
-# A subset such as "0-19" or [0, 2]. Empty means every dense layer.
+# Dense or expert layers, such as "0-19", [0, 2] or all. Empty means every dense layer.
 layers: ""
+# In place of layers: one Deployment for each entry, such as ["0-20", "21-45"]. "glm-offload plan" prints
+# entries with their sizes. The last four keys are optional, and are merged over the values of the same name.
+#   - layers: "0-20"
+#     weightsGiB: 87.5    # Sets the memory on a CPU, and the disk for the download.
+#     replicas: 2
+#     autoscaling: {}
+#     resources: {}
+#     nodeSelector: {}
+shards: []
 # cuda or cpu. values-cpu.yaml has the settings that suit a CPU.
 device: cuda
+# Of each shard.
 replicas: 1
 
 image:
@@ -31,7 +41,10 @@ weights:
 auth:
   # Whether callers must send a bearer token.
   enabled: true
-  # A Secret with the key "token". By default one is generated, and kept across upgrades.
+  # One token a line, each optionally after a name and a space. A change restarts no pod.
+  # Empty keeps the release's current tokens, or generates one for a new release.
+  token: ""
+  # In place of token: a Secret whose key "token" holds such lines.
   existingSecret: ""
 
 tls:
@@ -49,7 +62,8 @@ memory:
   requestMiB: 256
   # Lent only to callers in the same pod.
   sharedMiB: 0
-  # Added on a CPU: the served layers in bf16. This fits the dense layers of GLM-4.5 to GLM-5.3.
+  # Added on a CPU: the served layers, and 256 more if any has experts. This fits the dense layers of
+  # GLM-4.5 to GLM-5.3. A shard without weightsGiB requests this much for its weights, and has no limit.
   weightsMiB: 1296
 
 # The pod's grace period is derived from these.
@@ -82,14 +96,15 @@ service:
 rollingUpdate:
   maxSurge: 1
   maxUnavailable: 0
-# When a rollout is reported as stuck. A download is never cut short.
+# When a rollout is reported as stuck. A shard gets a minute more for each of its weightsGiB.
+# A download is never cut short.
 progressDeadlineSeconds: 3600
 
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Needs serviceMonitor and prometheus-adapter.
+# Of each shard. Needs serviceMonitor and prometheus-adapter.
 autoscaling:
   enabled: false
   minReplicas: 1

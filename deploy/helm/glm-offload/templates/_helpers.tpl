@@ -9,12 +9,13 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
-{{/* The name, namespace and labels of an object. Takes root, and optionally suffix and labels. */}}
+{{/* The name, namespace and labels of an object. Takes root, and optionally shard, suffix and labels. */}}
 {{- define "glm-offload.metadata" -}}
-{{- $labels := include "glm-offload.selector" .root | fromYaml -}}
+{{- $shard := .shard | default dict -}}
+{{- $labels := merge (include "glm-offload.selector" .root | fromYaml) ($shard.selector | default dict) -}}
 {{- $_ := set $labels "app.kubernetes.io/version" .root.Chart.AppVersion -}}
 {{- $_ = set $labels "app.kubernetes.io/managed-by" .root.Release.Service -}}
-name: {{ include "glm-offload.name" .root }}{{ .suffix }}
+name: {{ $shard.name | default (include "glm-offload.name" .root) }}{{ .suffix }}
 namespace: {{ .root.Release.Namespace | quote }}
 labels:
   {{- include "glm-offload.strings" (merge $labels (.labels | default dict)) | nindent 2 }}
@@ -35,18 +36,6 @@ labels:
 {{- $image := .Values.image -}}
 {{- $tag := toString $image.tag | default (print .Chart.AppVersion (ternary "-cpu" "" (eq .Values.device "cpu"))) -}}
 {{- $image.repository }}{{ if $image.digest }}@{{ $image.digest }}{{ else }}:{{ $tag }}{{ end -}}
-{{- end -}}
-
-{{/* The memory is the server's own bound: see "Memory and overload" in docs/server.md. */}}
-{{- define "glm-offload.resources" -}}
-{{- $memory := .Values.memory -}}
-{{- $gpu := eq .Values.device "cuda" -}}
-{{- $base := ternary 2048 (add 256 $memory.weightsMiB) $gpu -}}
-{{- $bound := printf "%dMi" (add $memory.queueMiB (mul 2 $memory.transportMiB) $memory.sharedMiB $base) -}}
-{{- $limits := dict "memory" $bound -}}
-{{- if $gpu }}{{ $_ := set $limits .Values.gpuResource 1 }}{{ end -}}
-{{/* Kubernetes takes a missing request from the limit. */}}
-{{- toYaml (mergeOverwrite (dict "limits" $limits) (.Values.resources | default dict)) -}}
 {{- end -}}
 
 {{/*

@@ -1,14 +1,16 @@
-{{- with .Values.autoscaling }}
+{{- range $shard := include "glm-offload.shards" . | fromJsonArray }}
+{{- with $shard.autoscaling }}
 {{- if .enabled }}
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  {{- include "glm-offload.metadata" (dict "root" $) | nindent 2 }}
+  {{- include "glm-offload.metadata" (dict "root" $ "shard" $shard) | nindent 2 }}
 spec:
   scaleTargetRef:
     apiVersion: apps/v1
     kind: Deployment
-    name: {{ include "glm-offload.name" $ }}
+    name: {{ $shard.name }}
   minReplicas: {{ .minReplicas | int }}
   maxReplicas: {{ .maxReplicas | int }}
   metrics:
@@ -23,5 +25,6 @@ spec:
   behavior:
     {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -25,7 +25,23 @@
 {{- if and $values.auth.existingSecret (not $values.auth.enabled) -}}
 {{- fail "auth.existingSecret needs auth.enabled" -}}
 {{- end -}}
-{{- if and (or $values.autoscaling.enabled $values.prometheusRule.enabled) (not $values.serviceMonitor.enabled) -}}
+{{- with $values.auth.token -}}
+{{- if or $values.auth.existingSecret (not $values.auth.enabled) -}}
+{{- fail "auth.token needs auth.enabled, and no auth.existingSecret" -}}
+{{- end -}}
+{{- /* Running pods would keep their old tokens, and hide the mistake until one restarts. */ -}}
+{{- $tokens := 0 -}}
+{{- range $index, $line := splitList "\n" . -}}
+{{- if not (regexMatch "^(#|$)" (trim $line)) -}}
+{{- $tokens = add1 $tokens -}}
+{{- if not (regexMatch "^([!-~]+ +)?[!-~]+$" (trim $line)) -}}
+{{- fail (printf "line %d of auth.token is not a token in ASCII, optionally after a name and a space" (add1 $index)) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- if not $tokens }}{{ fail "auth.token holds no token" }}{{ end -}}
+{{- end -}}
+{{- if and (or (include "glm-offload.autoscaled" .) $values.prometheusRule.enabled) (not $values.serviceMonitor.enabled) -}}
 {{- fail "autoscaling and prometheusRule need serviceMonitor.enabled" -}}
 {{- end -}}
 {{- if lt (int $values.memory.transportMiB) (mul 2 $values.memory.requestMiB) -}}
@@ -36,6 +52,9 @@
       "max_request_mib" "memory.requestMiB" "max_shared_mib" "memory.sharedMiB"
       "shutdown_delay" "shutdown.delaySeconds" "drain_timeout" "shutdown.drainSeconds" "device" "device" -}}
 {{- range $argument := $values.extraArgs -}}
+{{- if and $values.shards (regexMatch "^--layers(=|$)" $argument) -}}
+{{- fail "set either shards or --layers in extraArgs, since each shard has its own layers" -}}
+{{- end -}}
 {{- with get $derivedFrom (regexFind "[a-z_]+" $argument) -}}
 {{- fail (printf "set %s in place of %s in extraArgs, since the pod's resources and grace period follow from it" . $argument) -}}
 {{- end -}}

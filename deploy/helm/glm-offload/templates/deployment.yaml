@@ -1,26 +1,30 @@
 {{- $values := .Values -}}
+{{- range $shard := include "glm-offload.shards" . | fromJsonArray }}
+{{- $context := dict "root" $ "shard" $shard }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "glm-offload.metadata" (dict "root" .) | nindent 2 }}
+  {{- include "glm-offload.metadata" $context | nindent 2 }}
 spec:
-  {{- if not $values.autoscaling.enabled }}
-  replicas: {{ $values.replicas | int }}
+  {{- if not $shard.autoscaling.enabled }}
+  replicas: {{ $shard.replicas | int }}
   {{- end }}
   # Lets callers' DNS caches learn of a new pod before an old one goes.
   minReadySeconds: 30
-  progressDeadlineSeconds: {{ $values.progressDeadlineSeconds | int }}
+  {{- /* A minute more for each GiB, which is a download at 17 MiB/s. */}}
+  progressDeadlineSeconds: {{ add $values.progressDeadlineSeconds (div (mul 60 $shard.weightsMiB) 1024) }}
   strategy:
     type: RollingUpdate
     rollingUpdate:
       {{- toYaml $values.rollingUpdate | nindent 6 }}
   selector:
     matchLabels:
-      {{- include "glm-offload.selector" . | nindent 6 }}
+      {{- toYaml $shard.selector | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "glm-offload.strings" (merge (include "glm-offload.selector" . | fromYaml) $values.podLabels) | nindent 8 }}
+        {{- include "glm-offload.strings" (merge dict $shard.selector $values.podLabels) | nindent 8 }}
       {{- with $values.podAnnotations }}
       annotations:
         {{- include "glm-offload.strings" . | nindent 8 }}
@@ -32,8 +36,8 @@ spec:
       # The server is gone within 5 s of the drain's end; 5 more are to spare.
       terminationGracePeriodSeconds: {{ add $values.shutdown.delaySeconds $values.shutdown.drainSeconds 10 }}
       securityContext:
-        {{- include "glm-offload.podSecurityContext" . | nindent 8 }}
-      {{- range $key, $value := pick $values "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "affinity" }}
+        {{- include "glm-offload.podSecurityContext" $ | nindent 8 }}
+      {{- range $key, $value := merge (pick $shard "nodeSelector") (pick $values "serviceAccountName" "runtimeClassName" "priorityClassName" "affinity") }}
       {{- if $value }}
       {{ $key }}: {{ toJson $value }}
       {{- end }}
@@ -61,16 +65,21 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
-              {{- include "glm-offload.selector" . | nindent 14 }}
+              {{- /* The scheduler cannot tell that two shards of unknown size overfill a node. */}}
+              {{- if include "glm-offload.unsized" $context }}
+              {{- include "glm-offload.selector" $ | nindent 14 }}
+              {{- else }}
+              {{- toYaml $shard.selector | nindent 14 }}
+              {{- end }}
         {{- end }}
       containers:
         - name: server
-          image: {{ include "glm-offload.image" . | quote }}
+          image: {{ include "glm-offload.image" $ | quote }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
           args:
             - {{ print "--model=" $values.model | quote }}
             - {{ print "--revision=" $values.revision | quote }}
-            {{- with join "," $values.layers }}
+            {{- with $shard.layers }}
             - {{ print "--layers=" . | quote }}
             {{- end }}
             - --device={{ $values.device }}
@@ -84,6 +93,9 @@ spec:
             - --shutdown_delay={{ $values.shutdown.delaySeconds | int }}s
             - --drain_timeout={{ $values.shutdown.drainSeconds | int }}s
             - --log_format={{ $values.logFormat }}
+            {{- if $values.auth.enabled }}
+            - --auth_token_file=/auth/token
+            {{- end }}
             {{- if $values.tls.existingSecret }}
             - --tls_cert_file=/tls/tls.crt
             - --tls_key_file=/tls/tls.key
@@ -99,11 +111,6 @@ spec:
           env:
             - name: HF_HOME
               value: /cache
-            {{- if $values.auth.enabled }}
-            - name: GLM_OFFLOAD_TOKEN
-              valueFrom:
-                secretKeyRef: {name: {{ include "glm-offload.tokenSecret" . | quote }}, key: token}
-            {{- end }}
             {{- with $values.weights.hubTokenSecret }}
             - name: HF_TOKEN
               valueFrom:
@@ -132,7 +139,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 2
           resources:
-            {{- include "glm-offload.resources" . | nindent 12 }}
+            {{- include "glm-offload.resources" $context | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -142,6 +149,10 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            {{- if $values.auth.enabled }}
+            # A whole folder, since the kubelet does not update a subPath.
+            - {name: auth, mountPath: /auth, readOnly: true}
+            {{- end }}
             {{- if $values.weights.volume }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
@@ -154,6 +165,12 @@ spec:
       volumes:
         - name: cache
           {{- $values.weights.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- if $values.auth.enabled }}
+        - name: auth
+          secret:
+            secretName: {{ include "glm-offload.tokenSecret" $ | quote }}
+            items: [{key: token, path: token}]
+        {{- end }}
         {{- with $values.weights.volume }}
         - name: models
           {{- include "glm-offload.readOnlySource" . | nindent 10 }}
@@ -169,3 +186,4 @@ spec:
             # Not the authority's private key, which such Secrets often hold too.
             items: [{key: ca.crt, path: ca.crt}]
         {{- end }}
+{{- end }}

@@ -1,4 +1,5 @@
-{{- if or .Values.prometheusRule.enabled .Values.autoscaling.enabled }}
+{{- $autoscaled := include "glm-offload.autoscaled" . }}
+{{- if or .Values.prometheusRule.enabled $autoscaled }}
 {{- $series := include "glm-offload.series" . }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -7,12 +8,17 @@ metadata:
 spec:
   groups:
     {{- if .Values.prometheusRule.enabled }}
-    {{- $alerts := .Files.Get "monitoring/alerts.yaml"
-          | replace "job=\"glm-offload\"" $series
-          | replace "> 1 # seconds" (print "> " .Values.prometheusRule.latencySeconds) }}
-    {{- toYaml (fromYaml $alerts).groups | nindent 4 }}
+    {{- /* With its own copy of the rules, a shard that has no pod is missed by name. */}}
+    {{- range $shard := include "glm-offload.shards" . | fromJsonArray }}
+    {{- $alerts := $.Files.Get "monitoring/alerts.yaml"
+          | replace "job=\"glm-offload\"" $shard.series
+          | replace "> 1 # seconds" (print "> " $.Values.prometheusRule.latencySeconds) }}
+    {{- $group := first (fromYaml $alerts).groups }}
+    {{- if $shard.sharded }}{{ $_ := set $group "name" $shard.name }}{{ end }}
+    {{- toYaml (list $group) | nindent 4 }}
     {{- end }}
-    {{- if .Values.autoscaling.enabled }}
+    {{- end }}
+    {{- if $autoscaled }}
     - name: glm-offload-autoscaling
       interval: {{ .Values.serviceMonitor.interval }}
       rules:

@@ -5,5 +5,5 @@ kind: Secret
 metadata:
   {{- include "glm-offload.metadata" (dict "root" . "suffix" "-token") | nindent 2 }}
 data:
-  token: {{ dig "data" "token" "" $current | default (randAlphaNum 43 | b64enc) | quote }}
+  token: {{ .Values.auth.token | default "" | b64enc | default (dig "data" "token" "" $current) | default (randAlphaNum 43 | b64enc) | quote }}
 {{- end }}
