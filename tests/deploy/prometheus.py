@@ -1,10 +1,29 @@
-"""Queries the Prometheus that a test has started."""
+"""Starts a Prometheus, and queries it."""
 
 import json
 import math
 from urllib.parse import urlencode
 
-from commands import fetch
+from commands import CHART, daemon, fetch
+
+DASHBOARD = json.loads((CHART / "monitoring/dashboard.json").read_text())
+
+
+def prometheus(folder, targets, rules):
+    """`targets` gives the labels of each address."""
+    static = [{"targets": [address], "labels": labels} for address, labels in targets.items()]
+    config = {
+        "global": dict.fromkeys(["scrape_interval", "evaluation_interval"], "1s"),
+        "rule_files": ["rules.yaml"],
+        "scrape_configs": [{"job_name": "static", "static_configs": static}],
+    }
+    (folder / "rules.yaml").write_text(json.dumps(rules))
+    (folder / "prometheus.yaml").write_text(json.dumps(config))
+    return daemon(
+        "prometheus",
+        f"--config.file={folder / 'prometheus.yaml'}",
+        f"--storage.tsdb.path={folder / 'data'}",
+    )
 
 
 def api(path, **parameters):
@@ -23,3 +42,14 @@ def query(expression):
 
 def active_alerts():
     return {alert["labels"]["alertname"] for alert in api("alerts")["alerts"]}
+
+
+def alerts_by_shard():
+    labels = [alert["labels"] for alert in api("alerts")["alerts"]]
+    return {(alert["alertname"], alert.get("shard")) for alert in labels}
+
+
+def as_grafana_sends(expression):
+    for variable in DASHBOARD["templating"]["list"]:
+        expression = expression.replace(f"${variable['name']}", variable.get("allValue", ""))
+    return expression.replace("$__rate_interval", "1m")

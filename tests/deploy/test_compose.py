@@ -8,13 +8,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from commands import CHART, ROOT, Failed, eventually, fetch, run
+from commands import ROOT, Failed, eventually, fetch, run
 from container import ADDRESS, Container, empty_volume, host_image, server_image
 from harness import run_cli
-from prometheus import active_alerts, api, query
+from prometheus import DASHBOARD, active_alerts, api, as_grafana_sends, query
 
 SETTINGS = {"GLM_OFFLOAD_MODEL": "owner/small", "GLM_OFFLOAD_TOKEN": "a-token"}
-DASHBOARD = json.loads((CHART / "monitoring/dashboard.json").read_text())
 
 
 def resolve(*overrides, env=SETTINGS):
@@ -40,12 +39,6 @@ def container(service, image, folder, env=None):
         binds(service),
         {volume["target"]: empty_volume(folder / volume["source"]) for volume in volumes},
     )
-
-
-def as_grafana_sends(expression):
-    for variable in DASHBOARD["templating"]["list"]:
-        expression = expression.replace(f"${variable['name']}", variable.get("allValue", ""))
-    return expression.replace("$__rate_interval", "1m")
 
 
 @pytest.mark.parametrize("missing", SETTINGS)
