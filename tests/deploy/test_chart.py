@@ -205,6 +205,7 @@ def test_values_keep_their_meaning_as_typed(cluster, setting, argument):
         ("auth.token=a,auth.existingSecret=mine", "no auth.existingSecret"),
         ("auth.token=a,auth.enabled=false", "auth.token needs auth.enabled"),
         ("auth.token=a\nb c d", "line 2 of auth.token"),
+        ("auth.token=a #comment", "line 1 of auth.token"),
         ("auth.token=# none", "holds no token"),
         ("shards={0-20,20-45}", '"0-20" and "20-45" overlap at layer 20'),
         ("shards={3,all}", '"3" and "all" overlap at layer 3'),

@@ -31,10 +31,10 @@
 {{- end -}}
 {{- /* Running pods would keep their old tokens, and hide the mistake until one restarts. */ -}}
 {{- $tokens := 0 -}}
-{{- range $index, $line := splitList "\n" . -}}
+{{- range $index, $line := splitList "\n" (replace "\ufeff" "" .) -}}
 {{- if not (regexMatch "^(#|$)" (trim $line)) -}}
 {{- $tokens = add1 $tokens -}}
-{{- if not (regexMatch "^([!-~]+ +)?[!-~]+$" (trim $line)) -}}
+{{- if not (regexMatch `^(\S+[ \t]+)?[!"$-~][!-~]*$` (trim $line)) -}}
 {{- fail (printf "line %d of auth.token is not a token in ASCII, optionally after a name and a space" (add1 $index)) -}}
 {{- end -}}
 {{- end -}}
