@@ -125,5 +125,5 @@ def test_every_dashboard_query_has_data_under_load(hub, tmp_path):
                 ).groups()
                 assert api(f"label/{label}/values", **{"match[]": as_grafana_sends(selector)})
         assert api("rules")["groups"][0]["rules"]
-        eventually(lambda: not active_alerts())
+        eventually(lambda: active_alerts() == {"GlmOffloadRefusedCallers"})
         run("promtool", "check", "metrics", input=fetch(f"http://{ADDRESS}:9464/metrics")[1])

@@ -102,13 +102,17 @@ def test_each_shard_without_a_ready_replica_is_an_outage(release, from_volume, m
             served = [labels for labels, _ in query("glm_offload_model_info")]
             assert len({labels["fingerprint"] for labels in served}) == 2
             assert all(labels["layers"] == labels["shard"] for labels in served)
+            env = {"GLM_OFFLOAD_TOKEN": release.token()}
             for pod in pods:
-                env = {"GLM_OFFLOAD_TOKEN": release.token()}
                 assert run_cli("verify", model, f"--target={pod.target}", env=env).returncode == 0
 
             def refused():
-                assert "UNAUTHENTICATED" in run_cli("info", f"--target={second.target}").stderr
-                return ("GlmOffloadRefusedCallers", "1") in alerts_by_shard()
+                assert "UNAUTHENTICATED" in run_cli("info", f"--target={first.target}").stderr
+                expecting = run_cli("info", f"--target={second.target}", "--fingerprint=0", env=env)
+                assert "FAILED_PRECONDITION" in expecting.stderr
+                alerts = query('ALERTS{alertname="GlmOffloadRefusedCallers"}')
+                codes = {labels["shard"]: labels["code"] for labels, _ in alerts}
+                return codes == {"0": "UNAUTHENTICATED", "1": "FAILED_PRECONDITION"}
 
             eventually(refused)
 
