@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-import tritonclient.grpc as triton
 from checkpoint_files import glm_config, random_layer, save_checkpoint
 from harness import Server
 from safetensors.torch import load_file, save_file
@@ -58,6 +57,7 @@ def test_the_default_is_still_the_dense_layers(model):
 
 
 def test_kserve_gives_the_bits_of_forward_dense(server):
+    triton = pytest.importorskip("tritonclient.grpc")
     client = triton.InferenceServerClient(server.target)
     sent = triton.InferInput("hidden_states", list(X.shape), "FP32")
     sent.set_data_from_numpy(X.numpy())
