@@ -4,6 +4,7 @@
 //   device_us   a call among many in a row, with the rows in the device's own memory
 //   latency_us  one call on an idle device, from host memory to host memory
 //   bytes_read  the weights that such a call needs, on average
+//   units_read  the same in SwiGLUs: a dense layer has one, and an expert layer one for each expert
 //
 // With --rows_file it is a contender of bench/experts.py. Each line of stdin holds the tokens of a
 // call, the first row and the number of calls, which take consecutive rows.
@@ -35,6 +36,7 @@ ABSL_FLAG(std::string, model, "synthetic:glm-4.5", "A synthetic model");
 ABSL_FLAG(std::string, device, "auto", "auto, cpu or cuda");
 ABSL_FLAG(std::vector<std::string>, tokens, {"1"}, "Sizes to time");
 ABSL_FLAG(bool, expert_layer, false, "Time the first expert layer, with rotating rows");
+ABSL_FLAG(int, shrink, 1, "Divide the model's widths by about this, to rehearse a benchmark");
 ABSL_FLAG(int, rounds, 7, "A time is the median of this many");
 ABSL_FLAG(bool, take_turns, false, "Time a size, up to the largest of --tokens, as stdin names it");
 ABSL_FLAG(std::string, rows_file, "", "Time the calls that stdin names, on these rows of float32");
@@ -99,11 +101,13 @@ class Runner {
     return (absl::Now() - start) / calls;
   }
 
-  // By a call of the last round. A synthetic layer's SwiGLUs are all of one size.
+  // By a call of the last round.
+  double UnitsRead() const { return static_cast<double>(units_read_) / calls_in_round_; }
+
+  // A synthetic layer's SwiGLUs are all of one size.
   double BytesRead() const {
     const int64_t units = experts_ ? spec_.routing.experts + 1 : layers_;
-    return static_cast<double>(executor_.info().weight_bytes) / units * units_read_ /
-           calls_in_round_;
+    return static_cast<double>(executor_.info().weight_bytes) / units * UnitsRead();
   }
 
   int64_t FlopsPerToken() const {
@@ -191,8 +195,19 @@ absl::Status TimeNamedCalls(const Backend& backend, const Model& model, const st
   return absl::OkStatus();
 }
 
+absl::Status Shrink(ModelSpec& spec, int divisor) {
+  if (divisor < 1) return absl::InvalidArgumentError("--shrink must be at least 1");
+  for (int64_t* width :
+       {&spec.hidden, &spec.intermediate, &spec.expert_width, &spec.shared_expert_width}) {
+    // The peers' grouped product needs aligned rows. Every true width is a multiple already.
+    *width = RoundUp(CeilDiv(*width, divisor), 32);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Benchmark() {
   ASSIGN_OR_RETURN(SyntheticPreset preset, FindSyntheticPreset(absl::GetFlag(FLAGS_model)));
+  RETURN_IF_ERROR(Shrink(preset.spec, absl::GetFlag(FLAGS_shrink)));
   const bool experts = absl::GetFlag(FLAGS_expert_layer);
   // Air has only one dense layer, and the others here must be dense too.
   if (!experts) preset.spec.expert_layers.clear();
@@ -235,12 +250,21 @@ absl::Status Benchmark() {
     ASSIGN_OR_RETURN(const double latency_us, runner.Time(on_host, /*overlap_calls=*/false));
     ASSIGN_OR_RETURN(const double device_us,
                      device == host ? latency_us : runner.Time(on_device, /*overlap_calls=*/true));
-    std::cout << absl::StrFormat(R"({"tokens": %d, "device_us": %.1f, "latency_us": %.1f, )"
-                                 R"("error": %.2g, "batch_invariant": %d, "weight_bytes": %d, )"
-                                 R"("bytes_read": %.0f, "flops": %d, "device": "%s"})",
-                                 tokens, device_us, latency_us, error, info.batch_invariant,
-                                 info.weight_bytes, runner.BytesRead(),
-                                 tokens * runner.FlopsPerToken(), info.description)
+    const ModelSpec& spec = model.spec;
+    std::cout << nlohmann::ordered_json{{"tokens", tokens},
+                                        {"device_us", device_us},
+                                        {"latency_us", latency_us},
+                                        {"error", error},
+                                        {"batch_invariant", info.batch_invariant},
+                                        {"weight_bytes", info.weight_bytes},
+                                        {"bytes_read", runner.BytesRead()},
+                                        {"units_read", runner.UnitsRead()},
+                                        {"flops", tokens * runner.FlopsPerToken()},
+                                        {"hidden", spec.hidden},
+                                        {"width", experts ? spec.expert_width : spec.intermediate},
+                                        {"experts", experts ? spec.routing.experts : 0},
+                                        {"experts_per_token", spec.routing.experts_per_token},
+                                        {"device", info.description}}
               << std::endl;
     return absl::OkStatus();
   };

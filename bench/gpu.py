@@ -1,100 +1,140 @@
-"""Device time of the CUDA backend, beside PyTorch and the card's measured limits."""
+"""Device time of dense layers on a GPU, beside PyTorch and the card's measured limits."""
 
-import argparse
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 
 import torch
-import triton
-import triton.language as tl
-from programs import json_lines
-from tables import column, print_table, ratios
-from timing import SHAPES, backend_bench, microseconds
-from torch_mlp import TorchLayers
+from expert_layer import CHECKED_ROWS
+from gpu_limits import measure_limits, print_limits, reading_time, roofline
+from gpu_peers import SPARE_ROWS, Peer, compiled
+from host_check import (
+    REHEARSAL,
+    WRONG,
+    Backend,
+    Contests,
+    over_best,
+    print_errors,
+    print_worst,
+    those_that_ran,
+)
+from tables import Standings, number, print_table, quotient
+from timing import ROUNDS, backend_bench
+from torch_mlp import TorchLayers, merged_mlp
+from turns import Case, Contest, Figures, Forms, Options, Results
 
 SIZES = [1, 7, 16, 32, 64, 100, 128, 200, 256, 410, 512, 1024, 1500, 2048, 4096, 8192]
+# Where memory and arithmetic both take time.
+MIDDLE = range(100, 513)
+
+OURS, FP8 = "Ours", "Ours, FP8 weights"
+PEERS = EAGER, COMPILED = "PyTorch eager", "PyTorch compiled"
+# These run only on the last model.
+FP8_ACTIVATIONS, NOT_INVARIANT = "Option: and FP8 activations", "Option: bf16, not invariant"
+FP8_ACTIVATIONS_WRONG = 0.1
 
 
-def gpu_microseconds(call: Callable[[int], object]) -> float:
-    return microseconds(call, torch.cuda.synchronize)
+def torch_peers(hidden: int, width: int, most: int, device: str) -> dict[str, Peer]:
+    layers = TorchLayers(hidden, width, device)
+    rows = torch.randn(most + SPARE_ROWS, hidden, device=device, dtype=torch.bfloat16)
+    x = rows[:CHECKED_ROWS].double()
+    gate, up = (x @ matrix.double().T for matrix in layers.gate_up[0].chunk(2))
+    exact = ((gate / (1 + torch.exp(-gate)) * up) @ layers.down[0].double().T).cpu().numpy()
+    mlp = compiled(merged_mlp)
 
+    def forward(layer: int, x: torch.Tensor) -> torch.Tensor:
+        return mlp(x, layers.gate_up[layer], layers.down[layer])
 
-@triton.jit
-def sum_blocks(values: tl.tensor, sums: tl.tensor, size: tl.constexpr) -> None:
-    block = tl.program_id(0)
-    tl.store(sums + block, tl.sum(tl.load(values + block * size + tl.arange(0, size))))
-
-
-def measure_limits() -> tuple[float, float]:
-    """Bytes and floating-point operations a microsecond."""
-    values = torch.randn(1 << 30, device="cuda")
-    copy = torch.empty_like(values)
-    block = 8192
-    read = sum_blocks[(len(values) // block,)]
-    reading = values.nbytes / gpu_microseconds(lambda _: read(values, copy, block))
-    copying = 2 * values.nbytes / gpu_microseconds(lambda _: copy.copy_(values))
-    a, b = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
-    flops = 2 * 8192**3 / gpu_microseconds(lambda _: a @ b.T)
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: reads {reading / 1e6:.2f} "
-        f"TB/s, copies {copying / 1e6:.2f} TB/s, multiplies bf16 at {flops / 1e6:.0f} TFLOP/s"
-    )
-    return max(reading, copying), flops
-
-
-def time_torch(model: str) -> tuple[list[float], list[float]]:
-    hidden, intermediate = SHAPES[model]
-    layers = TorchLayers(hidden, intermediate, "cuda")
-    torch.compiler.reset()
-    eager, compiled = [], []
-    for tokens in SIZES:
-        x = torch.randn(tokens, hidden, device="cuda", dtype=torch.bfloat16)
-        eager.append(gpu_microseconds(partial(layers.eager, x=x)))
-        compiled.append(gpu_microseconds(layers.compiled_graphs(x)))
-    return eager, compiled
-
-
-def compare(model: str, bandwidth: float, flops: float, options: bool) -> None:
-    def ours(name: str, *flags: str) -> list[dict[str, float]]:
-        rows = json_lines(*backend_bench(name, "cuda", SIZES, *flags))
-        print(
-            f"{' '.join([name, *flags])}: worst row error {rows[0]['error']}, "
-            f"batch-invariant: {bool(rows[0]['batch_invariant'])}"
-        )
-        return rows
-
-    weights = 3 * SHAPES[model][0] * SHAPES[model][1]
-    limit = [max(2 * weights / bandwidth, 2 * weights * tokens / flops) for tokens in SIZES]
-    eager, compiled = time_torch(model)
-    rows = ours(model)
-    bf16, fp8 = column(rows, "device_us"), column(ours(f"{model}-fp8"), "device_us")
-    columns: dict[str, Sequence[object]] = {
-        "Tokens": SIZES,
-        "Limit": limit,
-        "PyTorch eager": eager,
-        "PyTorch compiled": compiled,
-        "Ours": bf16,
-        "Ours / limit": ratios(bf16, limit),
-        "Best PyTorch / ours": ratios(map(min, eager, compiled), bf16),
-        "Ours, host to host": column(rows, "latency_us"),
-        "Ours, FP8 weights": fp8,
+    return {
+        EAGER: Peer(layers.eager, rows, exact),
+        COMPILED: Peer(forward, rows, exact, as_graphs=True),
     }
-    if options:
-        rounded = ours(f"{model}-fp8", "--fp8_activations")
-        columns["and FP8 activations"] = column(rounded, "device_us")
-        columns["bf16, not invariant"] = column(ours(model, "--nobatch_invariant"), "device_us")
+
+
+def measure_model(options: Options, model: str, sizes: Sequence[int], contest: Contest) -> None:
+    shape: Figures = {}
+
+    def ours(suffix: str, *flags: str, wrong: float = WRONG) -> Forms:
+        flags = (*flags, f"--rounds={1 if REHEARSAL else ROUNDS}")
+        command = backend_bench(model + suffix, options.device, sizes, *flags)
+        backend = Backend(stack, command, wrong)
+        # This waits until it has chosen its kernels, by timings that another process would spoil.
+        shape.update(backend.time(Case(1)))
+        return {"": backend.time}
+
+    @cache
+    def peers() -> dict[str, Peer]:
+        return torch_peers(int(shape["hidden"]), int(shape["width"]), max(sizes), options.device)
+
+    starters: dict[str, Callable[[], Forms]] = {
+        OURS: partial(ours, ""),
+        FP8: partial(ours, "-fp8"),
+    }
+    if model == options.models[-1]:
+        starters[FP8_ACTIVATIONS] = partial(
+            ours, "-fp8", "--fp8_activations", wrong=FP8_ACTIVATIONS_WRONG
+        )
+        starters[NOT_INVARIANT] = partial(ours, "", "--nobatch_invariant")
+    with ExitStack() as stack:
+        contest.enter(starters, options.only)
+        if shape:
+            forms = {EAGER: lambda: {"": peers()[EAGER]}, COMPILED: lambda: {"": peers()[COMPILED]}}
+            contest.enter(forms, options.only)
+        for tokens in sizes:
+            contest.run(Case(tokens), options.turns)
+
+
+def measure(options: Options) -> Results:
+    sizes, contests, limits = options.tokens or SIZES, Contests(options.models), {}
+    with contests.until_interrupted():
+        limits = measure_limits(options.device)
+        for model, contest in contests.by_name.items():
+            measure_model(options, model, sizes, contest)
+    return {"sizes": sizes, "limits": limits, **contests.results()}
+
+
+def report_model(results: Results, model: str) -> None:
+    standings, cases = Standings(results["contests"][model]), list(map(Case, results["sizes"]))
+
+    def limit(case: Case) -> float | None:
+        row = standings.rows.get((OURS, case))
+        return (
+            roofline(results["limits"], 6 * row["hidden"] * row["width"], row["flops"])
+            if row
+            else None
+        )
+
+    def times(name: str, figure: str = "p50_us") -> list[float | None]:
+        return [standings.get(name, case, figure) for case in cases]
+
+    of_limit = {case: quotient(standings.get(OURS, case), limit(case)) for case in cases}
+    over_torch = {case: over_best(standings, OURS, PEERS, case) for case in cases}
+    columns: dict[str, Sequence[object]] = {
+        "Tokens": results["sizes"],
+        "Limit": list(map(limit, cases)),
+        **{name: times(name) for name in (EAGER, COMPILED, OURS)},
+        "Ours / limit": [number(ratio, ".2f") for ratio in of_limit.values()],
+        "Best PyTorch / ours": [number(ratio, ".2f") for ratio in over_torch.values()],
+        "Ours, host to host": times(OURS, "latency_us"),
+        **{n: times(n) for n in (FP8, FP8_ACTIVATIONS, NOT_INVARIANT) if n in standings.names},
+    }
     print_table(f"{model}, microseconds a layer", columns)
-    print(f"\nFP8 weights at one token: {weights / fp8[0] / bandwidth:.0%} of bandwidth\n")
+    if row := standings.rows.get((FP8, Case(1))):
+        share = reading_time(results["limits"], 3 * row["hidden"] * row["width"]) / row["p50_us"]
+        print(f"\nFP8 weights at one token: {share:.0%} of bandwidth")
+    standings.print_notes()
+    print_errors(standings)
+
+    target = partial(print_worst, results)
+    middle = {case: ratio for case, ratio in of_limit.items() if case.tokens in MIDDLE}
+    target(f"dense {model} from 100 to 512 tokens, our time over the limit", middle, most=1.15)
+    ran = those_that_ran(standings, PEERS)
+    target(f"dense {model}, our speed-up over {ran}", over_torch, least=1)
+    over_bf16 = {case: standings.speed_up(FP8, OURS, case) for case in cases}
+    target(f"dense {model}, the speed-up of FP8 weights over bf16", over_bf16, least=1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(SHAPES))
-    models = parser.parse_args().models
-    limits = measure_limits()
-    for model in models:
-        compare(model, *limits, options=model == models[-1])
-
-
-if __name__ == "__main__":
-    main()
+def report(results: Results) -> None:
+    print_limits(results["limits"])
+    for model in results["contests"]:
+        report_model(results, model)

@@ -20,6 +20,9 @@ from turns import Options, Results
 # default for --models.
 SECTIONS = ["wire", "service", "cpu", "experts", "startup", "vllm"]
 
+# scripts/gpu-check runs these. They run only if they are named.
+GPU_HOST_SECTIONS = ["gpu_callers", "gpu_experts", "gpu", "threads"]
+
 
 def numbers(text: str) -> list[int]:
     return [positive(part) for part in text.split(",")]
@@ -101,7 +104,7 @@ def parse_arguments() -> argparse.Namespace:
         help="drawn from the first of wire and service among the sections; default: %(default)s",
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS):
+    if unknown := set(arguments.sections) - {*SECTIONS, *GPU_HOST_SECTIONS}:
         parser.error(f"there is no section {', '.join(unknown)}")
     if arguments.isa == "avx2" and os.uname().machine != "x86_64":
         parser.error("--isa avx2 needs an x86-64 processor")

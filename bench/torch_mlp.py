@@ -1,9 +1,5 @@
 """The MLP in PyTorch, in the forms that its users would choose."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import torch
 from timing import LAYERS
 from torch.nn.functional import linear, silu
@@ -12,12 +8,6 @@ from torch.nn.functional import linear, silu
 def merged_mlp(x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
     gate, up = linear(x, gate_up).chunk(2, dim=-1)
     return linear(silu(gate) * up, down)
-
-
-@cache
-def compiled_mlp() -> Any:
-    """On first use, because the compiler takes seconds to import."""
-    return torch.compile(merged_mlp)
 
 
 class TorchLayers:
@@ -53,14 +43,3 @@ class TorchLayers:
         if device.type == "cuda":
             torch.cuda.synchronize()
         return y
-
-    def compiled_graphs(self, x: torch.Tensor) -> Callable[[int], None]:
-        """Replays on fixed buffers, which spares the input copy that "reduce-overhead" makes."""
-        if len(x) > 1:
-            torch._dynamo.mark_dynamic(x, 0)
-        graphs = [torch.cuda.CUDAGraph() for _ in range(LAYERS)]
-        for graph, gate_up, down in zip(graphs, self.gate_up, self.down, strict=True):
-            compiled_mlp()(x, gate_up, down)
-            with torch.cuda.graph(graph):
-                compiled_mlp()(x, gate_up, down)
-        return lambda layer: graphs[layer].replay()
