@@ -21,7 +21,7 @@ from host_check import (
     those_that_ran,
 )
 from ml_dtypes import bfloat16
-from programs import Missing
+from programs import Failed, Missing
 from tables import Standings, number, print_table, quotient
 from timing import backend_bench
 from turns import Case, Contest, Figures, Forms, Options, Results
@@ -134,7 +134,10 @@ def measure_model(
         contest.contenders.clear()
 
     def forms_of(name: str) -> Forms:
-        return peers()[name]
+        try:
+            return peers()[name]
+        except RuntimeError as error:
+            raise Failed(str(error)[:500]) from error
 
     with ExitStack() as stack:
         contest.enter({ours_in(format): partial(ours, format) for format in formats}, options.only)

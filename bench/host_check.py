@@ -2,6 +2,7 @@
 
 import json
 import os
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -34,7 +35,7 @@ class Backend:
 
 
 class Contests:
-    """A section's contests by name. What they have measured survives an interrupt."""
+    """A section's contests by name. What they have measured survives an interrupt or a fault."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.by_name = {name: Contest() for name in names}
@@ -46,6 +47,9 @@ class Contests:
             yield
         except KeyboardInterrupt:
             self._failed["interrupted"] = "the remaining cases were not timed"
+        except Exception as error:
+            traceback.print_exc()
+            self._failed[repr(error)] = "the remaining cases were not timed"
 
     def results(self) -> Results:
         failed = {

@@ -79,3 +79,22 @@ def test_no_step_stops_the_others_or_passes_without_running(bundle, tmp_path):
     program.write_text("#!/bin/sh\nexec tail -f /dev/null\n")
     status, outcomes, _ = finish(start(bundle, tmp_path, "--seconds", "4", "conformance"), tmp_path)
     assert (status, outcomes) == (1, {"conformance": "OUT OF TIME"})
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        ([1.1, 1.2], "- met: time, at worst (2 tokens), is 1.200"),
+        ([1.4, 1.2], "- MISSED: time, at worst (1 token), is 1.400"),
+        ([None, 1.4], "- MISSED: time, at worst (2 tokens), is 1.400"),
+        ([1.1, None], "- not measured: time, at 2 tokens"),
+        ([], "- not measured: time"),
+    ],
+)
+def test_a_target_is_met_only_if_every_case_was_measured(values, verdict, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    from host_check import Case, print_worst
+
+    cases = {Case(tokens): value for tokens, value in enumerate(values, 1)}
+    print_worst({"rehearsal": False}, "time", cases, most=1.3)
+    assert capsys.readouterr().out == f"{verdict} (at most 1.300)\n"
