@@ -12,6 +12,7 @@ from typing import Any
 
 from programs import HERE, TOOLS, Failed, Missing, json_lines, talk_to
 from stubs import BIN
+from timing import PAUSE_FLAG
 from turns import Case, Figures, Timer
 
 CORES = len(os.sched_getaffinity(0))
@@ -36,8 +37,8 @@ class Callers:
     echo: bool = False
 
     def seconds(self, case: Case) -> float:
-        """Several callers are judged by their p99 too, which takes more calls."""
-        return self.lone_seconds * (2 if case.callers > 1 else 1)
+        """Several callers are judged by their p99 too, and pauses leave time for fewer calls."""
+        return self.lone_seconds * (2 if case.callers > 1 or case.pauses else 1)
 
     def cli(self, target: str, *flags: str, shared_memory: bool = False) -> Timer:
         def time(case: Case) -> Figures:
@@ -46,6 +47,7 @@ class Callers:
                 *[BIN / "glm-offload", "bench", "--json", f"--target={target}", "--layer=0"],
                 *[f"--tokens={case.tokens}", f"--concurrency={case.callers}"],
                 *[f"--duration={seconds}s", f"--shared_memory={shared_memory}", *flags],
+                *[PAUSE_FLAG] * case.pauses,
             )
             if shared_memory and row["shared_memory"] < 1:
                 raise Failed(f"only {row['shared_memory']:.0%} of the calls used shared memory")
@@ -61,6 +63,7 @@ class Callers:
                 *[f"--tokens={case.tokens}", f"--hidden={self.hidden}", f"--echo={self.echo}"],
                 *[f"--callers={case.callers}", f"--seconds={self.seconds(case)}"],
                 f"--connections={max(1, CORES // 2)}",
+                *[PAUSE_FLAG] * case.pauses,
             )
         )
 
@@ -76,7 +79,7 @@ class Callers:
             warm_up = min(seconds, WARM_UP_SECONDS)
             count = min(case.callers, max(2, CORES // 2))
             shares = [len(range(first, case.callers, count)) for first in range(count)]
-            command = [HERE / "python_caller.py", client, target, case.tokens, self.hidden]
+            command = [HERE / "python_caller.py", client, target, case.tokens, self.hidden, case.pauses]
             with ExitStack() as stack:
                 processes = [
                     stack.enter_context(talk_to(sys.executable, *command, share, warm_up, seconds))

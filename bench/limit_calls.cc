@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "base/file_descriptor.h"
-#include "base/host_memory.h"
 #include "bench/plain_calls.h"
 
 namespace glm_offload::bench {
@@ -37,15 +36,6 @@ absl::Status SocketError() {
 }
 
 }  // namespace
-
-RoundTrip TwoMemcpys(const Bf16Rows& rows) {
-  return [&rows, between = MapHostMemory(rows.data.size()).value(),
-          answer = rows.data]() mutable -> std::string_view {
-    std::memcpy(between.get(), rows.data.data(), answer.size());
-    std::memcpy(answer.data(), between.get(), answer.size());
-    return answer;
-  };
-}
 
 absl::StatusOr<RoundTrip> TcpEcho(const Bf16Rows& rows) {
   const Socket listener;

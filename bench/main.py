@@ -18,7 +18,7 @@ from turns import Options, Results
 
 # Each is a module with measure(options) and report(results). Its MODELS, if it has any, are the
 # default for --models.
-SECTIONS = ["wire", "service", "cpu", "experts", "startup", "vllm"]
+SECTIONS = ["wire", "service", "front_ends", "cpu", "experts", "startup", "vllm"]
 
 # scripts/gpu-check runs these. They run only if they are named.
 GPU_HOST_SECTIONS = ["gpu_callers", "gpu_experts", "gpu", "threads"]
@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; by default all")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="for service and startup")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="for service, front_ends and startup")
     add(
         "--models",
         nargs="+",
@@ -47,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--tokens", type=numbers, help="sizes, such as 1,64")
     add("--callers", type=numbers, help="numbers of callers, each at every size")
+    add("--pauses", action="store_true", help="with --tokens: sleep 0.2 to 2 ms between calls")
     add("--only", default="", metavar="REGEX", help="the contenders whose names match")
     add("--turns", type=positive, default=3, help="a figure is the median of this many turns")
     add("--seconds", type=float, help="the length of a lone caller's turn")

@@ -1,28 +1,32 @@
 // Closed-loop callers that use none of our client. Prints a JSON object for each caller, with the
-// time at which it began and those at which its calls ended, in seconds.
+// time at which it began and those at which its calls ended, in seconds. The clock stops during
+// pauses.
 #include <grpcpp/grpcpp.h>
 
 #include <barrier>
 #include <chrono>
 #include <iostream>
+#include <random>
 #include <thread>
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 #include "base/command_line.h"
 #include "base/status_macros.h"
 #include "bench/plain_calls.h"
 #include "model/synthetic.h"
 #include "tensor/convert.h"
 
-ABSL_FLAG(std::string, protocol, "stubs", "memcpy, tcp, stubs or triton");
+ABSL_FLAG(std::string, protocol, "stubs", "tcp, stubs or triton");
 ABSL_FLAG(std::string, target, "", "stubs, triton: the server");
 ABSL_FLAG(int64_t, tokens, 1, "Rows in a call");
 ABSL_FLAG(int64_t, hidden, 5120, "Values in a row");
 ABSL_FLAG(int, callers, 1, "Threads that call");
 ABSL_FLAG(int, connections, 1, "stubs, triton: the connections that the callers share");
 ABSL_FLAG(double, seconds, 1, "The time to call for, after a warm-up");
+ABSL_FLAG(std::vector<std::string>, pause, {}, "The shortest and longest sleep between calls");
 ABSL_FLAG(bool, echo, false, "Fail unless the answer equals the input");
 ABSL_FLAG(std::string, model, "layer-0", "triton: the model");
 ABSL_FLAG(bool, stream, false, "triton: keep a stream open");
@@ -44,7 +48,6 @@ double Now() {
 
 absl::StatusOr<RoundTrip> Connect(const Bf16Rows& rows, int caller) {
   const std::string protocol = absl::GetFlag(FLAGS_protocol);
-  if (protocol == "memcpy") return TwoMemcpys(rows);
   if (protocol == "tcp") return TcpEcho(rows);
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
@@ -64,9 +67,20 @@ absl::StatusOr<RoundTrip> Connect(const Bf16Rows& rows, int caller) {
 absl::StatusOr<Times> CallFor(const RoundTrip& call, const Bf16Rows& rows, double seconds) {
   Times times = {Now()};
   std::string_view answer;
-  while (times.size() <= kMinCalls || times.back() < times.front() + seconds) {
+  std::vector<absl::Duration> pause;
+  for (const std::string& text : absl::GetFlag(FLAGS_pause)) {
+    if (!absl::ParseDuration(text, &pause.emplace_back())) return absl::InvalidArgumentError(text);
+  }
+  std::mt19937 random;
+  double paused = 0;
+  while (times.size() <= kMinCalls || times.back() + paused < times.front() + seconds) {
+    if (!pause.empty()) {
+      const double share = std::uniform_real_distribution()(random);
+      absl::SleepFor(pause.front() + (pause.back() - pause.front()) * share);
+      paused = Now() - times.back();
+    }
     ASSIGN_OR_RETURN(answer, call());
-    times.push_back(Now());
+    times.push_back(Now() - paused);
   }
   if (absl::GetFlag(FLAGS_echo) ? answer != rows.data : answer.size() != rows.data.size()) {
     return absl::DataLossError("the answer is wrong");

@@ -23,8 +23,6 @@ struct Bf16Rows {
 // One caller's round trip. The answer is valid until the next one. The rows must outlive it.
 using RoundTrip = std::function<absl::StatusOr<std::string_view>()>;
 
-// The limits.
-RoundTrip TwoMemcpys(const Bf16Rows& rows);
 absl::StatusOr<RoundTrip> TcpEcho(const Bf16Rows& rows);
 
 // Generated gRPC stubs.

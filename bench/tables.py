@@ -51,7 +51,7 @@ class Standings:
     def __init__(self, results: Results) -> None:
         self.results = results
         self.rows = {
-            (row["contender"], Case(row["tokens"], row["callers"], row.get("skewed", False))): row
+            (row["contender"], Case(**{key: row[key] for key in Case._fields if key in row})): row
             for row in results["rows"]
         }
         self.names = list(dict.fromkeys(name for name, _ in self.rows))

@@ -11,6 +11,10 @@ ROUND_SECONDS = 0.01
 PAUSE_SECONDS = 0.02
 LAYERS = 3
 
+# A front end computes attention between two calls. These are its least and most seconds.
+CALLER_PAUSES = (0.0002, 0.002)
+PAUSE_FLAG = "--pause={}s,{}s".format(*CALLER_PAUSES)
+
 # (hidden, intermediate)
 SHAPES = {"glm-4.5": (5120, 12288), "glm-4.5-air": (4096, 10944), "glm-5": (6144, 12288)}
 

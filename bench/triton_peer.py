@@ -167,6 +167,8 @@ class Triton:
         server = ["-i", "grpc", "-u", target or self.target, "-m", model, "-f", report]
 
         def time(case: Case) -> Figures:
+            if case.pauses:
+                return {}
             # It measures three windows, and each must see a call end.
             window_ms = max(self.callers.seconds(case) * 300, case.tokens * case.callers / 12)
             # It has no warm-up, so several callers first run with one fewer.

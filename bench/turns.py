@@ -1,5 +1,6 @@
 """Contenders take turns at each case, because a shared machine's speed drifts."""
 
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,9 +18,12 @@ class Case(NamedTuple):
     callers: int = 1
     # Whether the rows favour some experts.
     skewed: bool = False
+    # Whether a caller sleeps between its calls.
+    pauses: bool = False
 
     def __str__(self) -> str:
         tokens = f"{self.tokens} token{'s' * (self.tokens > 1)}{', skewed' * self.skewed}"
+        tokens += ", with pauses" * self.pauses
         return tokens if self.callers == 1 else f"{self.callers} callers of {tokens}"
 
 
@@ -40,6 +44,7 @@ class Options:
     tokens: list[int] | None
     callers: list[int] | None
     only: str
+    pauses: bool
     turns: int
     seconds: float | None
     triton: Path | None
@@ -54,7 +59,8 @@ class Options:
     def cases(self, defaults: Sequence[Case]) -> list[Case]:
         if self.tokens is None and self.callers is None:
             return list(defaults)
-        return [Case(n, callers) for callers in self.callers or [1] for n in self.tokens or [1]]
+        sizes = itertools.product(self.callers or [1], self.tokens or [1])
+        return [Case(tokens, callers, pauses=self.pauses) for callers, tokens in sizes]
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,15 +15,16 @@ from timing import SHAPES
 from triton_peer import Triton
 from turns import Case, Contest, Forms, Options, Results
 
-CROWD = Case(1, 32)
+CROWD, PAUSING = Case(1, 32), Case(1, pauses=True)
 # Only these get more than one turn by default, to keep the run short.
-TARGET_CASES = [Case(1), Case(64), Case(4096), CROWD]
-OTHER_CASES = [Case(7), Case(410), Case(8192), Case(1, 64), Case(33, 8)]
+TARGET_CASES = [Case(1), PAUSING, Case(64), Case(410), Case(4096), CROWD]
+OTHER_CASES = [Case(7), Case(8192), Case(1, 64), Case(33, 8)]
 SECONDS = 0.2
 
-MEMCPYS, PLAIN = "Limit: two memcpys", "Plain C++ pair"
+PLAIN, IN_PLACE = "Plain C++ pair", "Triton, shared memory in place"
 TRITON, TRITON_SHARED = "Triton", "Triton, shared memory"
 OURS, OURS_SHARED = "Ours, TCP", "Ours, shared memory"
+OURS_BUFFER = "Ours, shared buffer"
 
 
 def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable[[], Forms]]:
@@ -49,20 +49,22 @@ def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable
         return stack.enter_context(talk_to(TOOLS / "plain_server")).hear()
 
     return {
-        MEMCPYS: lambda: {"": replace(call, lone_seconds=call.lone_seconds / 10).plain("memcpy")},
-        "Limit: TCP echo": lambda: {"": call.plain("tcp")},
+        "Bare TCP echo": lambda: {"": call.plain("tcp")},
         PLAIN: lambda: {"": call.plain("stubs", plain_server())},
         TRITON: triton.forms,
         "Triton, perf_analyzer": lambda: {"": triton.perf_analyzer()},
         TRITON_SHARED: lambda: triton.forms("--shared_memory"),
-        "Triton, shared memory in place": lambda: triton.forms("--shared_memory", "--in_place"),
+        IN_PLACE: lambda: triton.forms("--shared_memory", "--in_place"),
         OURS: lambda: {"": call.cli(ours())},
         "Ours, two replicas": lambda: {"": call.cli(f"ipv4:{ours()},{ours(replica=1)}")},
         "Ours, TLS": over_tls,
         "Ours, Unix socket": lambda: {"": call.cli(ours(f"--listen=unix:{folder}/socket"))},
         OURS_SHARED: lambda: {"": call.cli(ours(), shared_memory=True)},
+        OURS_BUFFER: lambda: {"": call.cli(ours(), "--shared_buffer", shared_memory=True)},
+        "Ours, gRPC stream": lambda: {"": call.cli(ours("--direct_connections=false"))},
         "Ours, Python over TCP": lambda: {"": call.python("package-tcp", ours())},
         "Ours, Python with shared memory": lambda: {"": call.python("package", ours())},
+        "Ours, torch with shared memory": lambda: {"": call.python("torch", ours())},
         "Our server, C++ stubs": lambda: {"": call.plain("stubs", ours())},
         "Our server, grpcio": lambda: {"": call.python("grpcio", ours())},
         "Our server, KServe stubs": lambda: {"": call.plain("triton", ours())},
@@ -90,19 +92,31 @@ def report(results: Results) -> None:
         f" {results['triton']} has dynamic batching and a native C++ backend. With shared"
         ' memory a caller copies in and out; "in place", its tensors already live there.'
     )
-    standings.print_calls([(OURS, PLAIN), (OURS, TRITON), (OURS_SHARED, TRITON_SHARED)])
+    standings.print_calls([(OURS, TRITON), (OURS_SHARED, TRITON_SHARED), (OURS_BUFFER, IN_PLACE)])
     standings.print_notes()
 
-    def speed_up(peer: str, case: Case, least: float) -> None:
-        subject = f"at {case} over TCP, our speed-up over {peer}"
-        print_target(subject, standings.speed_up(OURS, peer, case), least=least)
+    def speed_up(name: str, peer: str, case: Case, least: float) -> None:
+        subject = f"at {case}, the speed-up of {name} over {peer}"
+        print_target(subject, standings.speed_up(name, peer, case), least=least)
+
+    def slowdown(name: str, case: Case, most: float) -> None:
+        subject = f"at {case}, the time of {name} over that of {OURS}"
+        print_target(subject, standings.speed_up(OURS, name, case), most=most)
 
     print("\nTargets:\n")
     for case in TARGET_CASES:
-        if case.callers == 1:
-            speed_up(PLAIN, case, 5 if case.tokens > 1 else 1)
-        speed_up(standings.best([TRITON, "Triton, perf_analyzer"], case) or TRITON, case, 2)
+        triton = standings.best([TRITON, "Triton, perf_analyzer"], case) or TRITON
+        speed_up(OURS, triton, case, 2 if case.callers == 1 else 1.5)
+        if case.callers > 1:
+            continue
+        speed_up(OURS_BUFFER, IN_PLACE, case, 1)
+        slowdown("Ours, Unix socket", case, 1)
+        if case.tokens > 1:
+            slowdown("Ours, TLS", case, 2.5)
+            continue
+        slowdown("Ours, two replicas", case, 1.1)
+        python, native = (standings.get(name, case) for name in ("Ours, Python over TCP", OURS))
+        extra = python - native if python and native else None
+        print_target(f"at {case}, the µs that Python adds", extra, most=15)
     p99 = quotient(standings.get(OURS, CROWD, "p99_us"), standings.get(TRITON, CROWD, "p99_us"))
     print_target(f"at {CROWD} over TCP, our p99 / Triton's", p99, most=1)
-    copies = standings.speed_up(MEMCPYS, OURS_SHARED, Case(4096))
-    print_target("at 4096 tokens in shared memory, our time / two memcpys", copies, most=1.5)

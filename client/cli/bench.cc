@@ -15,6 +15,9 @@ namespace glm_offload::cli {
 namespace {
 
 constexpr int kMinCalls = 3;
+// On expert layers each call takes its rows from anywhere among this many more, so that it reads
+// other experts than the last.
+constexpr int64_t kSpareRows = 1024;
 
 struct Sample {
   absl::Time start;
@@ -31,13 +34,14 @@ class Caller {
         call_(std::move(call)),
         layers_(layers),
         input_(input),
-        output_(input.size()),
+        bytes_(call_.shape[0] * RowBytes()),
+        output_(bytes_),
         options_(options),
         random_(seed) {}
 
   absl::Status UseDeviceRegion() {
     ASSIGN_OR_RETURN(region_, client_.OpenDeviceRegion(2 * output_offset()));
-    return region_->Write(0, input_);
+    return region_->Write(0, NextInput());
   }
 
   absl::StatusOr<std::vector<Sample>> Run(absl::Duration duration) {
@@ -45,10 +49,11 @@ class Caller {
     const absl::Time end = absl::Now() + duration;
     while (samples.size() < kMinCalls || samples.back().end < end) {
       call_.layer = layers_[position_++ % layers_.size()];
+      const absl::Span<const std::byte> input = NextInput();
       const absl::Time start = absl::Now();
       ASSIGN_OR_RETURN(const CallStats stats,
                        region_ ? client_.ForwardDense(call_, *region_, 0, output_offset())
-                               : client_.ForwardDense(call_, input_, absl::MakeSpan(output_)));
+                               : client_.ForwardDense(call_, input, absl::MakeSpan(output_)));
       samples.push_back({start, absl::Now(), stats});
       const absl::Duration range = options_.longest_pause - options_.shortest_pause;
       absl::SleepFor(options_.shortest_pause + range * std::uniform_real_distribution()(random_));
@@ -57,12 +62,19 @@ class Caller {
   }
 
  private:
-  int64_t output_offset() const { return RoundUp(input_.size() + 1, 256); }
+  int64_t output_offset() const { return RoundUp(bytes_ + 1, 256); }
+  int64_t RowBytes() const { return call_.shape[1] * SizeOf(call_.dtype); }
+
+  absl::Span<const std::byte> NextInput() {
+    const int64_t choices = (input_.size() - bytes_) / RowBytes() + 1;
+    return absl::MakeSpan(input_).subspan(random_() % choices * RowBytes(), bytes_);
+  }
 
   Client& client_;
   DenseCall call_;
   const std::vector<int>& layers_;
   const std::vector<std::byte>& input_;
+  const int64_t bytes_;
   std::vector<std::byte> output_;
   const BenchOptions& options_;
   std::mt19937 random_;
@@ -138,12 +150,14 @@ absl::Status Bench(Client& client, const CallOptions& call_options, const BenchO
   ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo());
   std::vector<int> layers(info.served_layers().begin(), info.served_layers().end());
   if (call_options.layer) layers = {*call_options.layer};
+  const int64_t spare_rows = info.max_expert_batch_tokens() > 0 ? kSpareRows : 0;
   if (!options.json) {
     std::cout
         << " tokens  callers   calls      p50 us      p99 us  compute us   batch    tokens/s\n";
   }
   for (const int64_t tokens : options.tokens) {
-    const std::vector<float> values = SyntheticActivations(tokens * info.hidden_size(), /*seed=*/1);
+    const std::vector<float> values =
+        SyntheticActivations((tokens + spare_rows) * info.hidden_size(), /*seed=*/1);
     std::vector<std::byte> input(values.size() * SizeOf(options.dtype));
     ConvertFromFloat(values, options.dtype, input.data());
     const DenseCall call{0, {tokens, info.hidden_size()}, options.dtype, call_options.scope};
