@@ -10,7 +10,7 @@ namespace {
 absl::Status ForwardInPlace(Client& client, const DenseCall& call, bool device_region,
                             absl::Span<std::byte> values) {
   if (!device_region || values.empty()) return client.ForwardDense(call, values, values).status();
-  ASSIGN_OR_RETURN(const auto region, client.OpenDeviceRegion(values.size()));
+  ASSIGN_OR_RETURN(const auto region, client.OpenDeviceRegion(values.size(), call.layer));
   RETURN_IF_ERROR(region->Write(0, values));
   RETURN_IF_ERROR(client.ForwardDense(call, *region, 0, 0).status());
   return region->Read(0, values);

@@ -24,6 +24,7 @@ namespace {
 // Tells an empty value, as from an unset shell variable, from an absent flag.
 struct GivenText {
   std::optional<std::string> text;
+  std::string fallback;  // For --help.
 };
 
 bool AbslParseFlag(absl::string_view text, GivenText* flag, std::string* /*error*/) {
@@ -31,14 +32,25 @@ bool AbslParseFlag(absl::string_view text, GivenText* flag, std::string* /*error
   return true;
 }
 
-std::string AbslUnparseFlag(const GivenText& flag) { return flag.text.value_or(""); }
+std::string AbslUnparseFlag(const GivenText& flag) { return flag.text.value_or(flag.fallback); }
+
+// Abseil itself keeps only the last value of a repeated flag.
+StringList& GivenTargets() {
+  static StringList targets;
+  return targets;
+}
 
 }  // namespace
 
-ABSL_FLAG(std::string, target, "127.0.0.1:50051",
-          "The server: HOST:PORT, unix:PATH or any other gRPC target.");
+ABSL_FLAG(GivenText, target, GivenText({.fallback = glm_offload::ClientOptions().target}),
+          "The server: HOST:PORT, unix:PATH or any other gRPC target. For shards, repeat it or put "
+          "spaces between them. $GLM_OFFLOAD_TARGET replaces the default.")
+    .OnUpdate([] {
+      if (const auto text = absl::GetFlag(FLAGS_target).text) GivenTargets().push_back(*text);
+    });
 ABSL_FLAG(std::string, auth_token_file, "",
-          "A file with the server's bearer token. Without it, the token is $GLM_OFFLOAD_TOKEN.");
+          "A file with the server's bearer token, by default $GLM_OFFLOAD_TOKEN_FILE. Without one, "
+          "the token is $GLM_OFFLOAD_TOKEN.");
 ABSL_FLAG(bool, tls, false, "Use TLS. Any other TLS flag implies it.");
 ABSL_FLAG(std::string, tls_ca_file, "", "The PEM authorities to trust, in place of the system's.");
 ABSL_FLAG(std::string, tls_cert_file, "", "A PEM certificate for mutual TLS.");
@@ -46,7 +58,8 @@ ABSL_FLAG(std::string, tls_key_file, "", "The certificate's PEM key.");
 ABSL_FLAG(std::string, tls_server_name, "", "The name in the server's certificate.");
 ABSL_FLAG(bool, shared_memory, true, "Use shared memory with servers on this host.");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(2), "For each call.");
-ABSL_FLAG(std::string, fingerprint, "", "Fail unless the server has these weights.");
+ABSL_FLAG(std::string, fingerprint, "",
+          "Fail unless the server has these weights. For shards, one each with commas between.");
 ABSL_FLAG(std::string, layer, "", "forward, bench: the layer. bench takes all in turn by default.");
 ABSL_FLAG(std::string, scope, "mlp", "forward, bench: mlp or block.");
 ABSL_FLAG(bool, device_region, false,
@@ -99,12 +112,20 @@ absl::StatusOr<std::vector<int64_t>> ParseNumbers(const char* name, const String
   return numbers;
 }
 
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
 absl::StatusOr<ClientOptions> ParseClientOptions() {
-  ClientOptions options{.target = absl::GetFlag(FLAGS_target),
-                        .timeout = absl::GetFlag(FLAGS_timeout),
+  ClientOptions options{.timeout = absl::GetFlag(FLAGS_timeout),
                         .weights_fingerprint = absl::GetFlag(FLAGS_fingerprint),
-                        .shared_memory = absl::GetFlag(FLAGS_shared_memory)};
-  options.token_file = absl::GetFlag(FLAGS_auth_token_file);
+                        .shared_memory = absl::GetFlag(FLAGS_shared_memory),
+                        .token_file = absl::GetFlag(FLAGS_auth_token_file),
+                        .targets = GivenTargets(),
+                        .traceparent = Variable("TRACEPARENT")};
+  if (const std::string list = Variable("GLM_OFFLOAD_TARGET"); !list.empty()) options.target = list;
+  if (options.token_file.empty()) options.token_file = Variable("GLM_OFFLOAD_TOKEN_FILE");
   if (const char* token = std::getenv(kTokenVariable); token && options.token_file.empty()) {
     ASSIGN_OR_RETURN(options.token, ParseToken(token, kTokenVariable));
   }

@@ -41,11 +41,14 @@ absl::StatusOr<double> WorstError(Client& client, const ModelSpec& spec, const L
 }  // namespace
 
 absl::Status Verify(Client& client, ModelSource source, const std::vector<int64_t>& tokens) {
-  ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo());
-  if (source.layers.empty()) source.layers = absl::StrJoin(info.served_layers(), ",");
+  if (source.layers.empty()) {
+    ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo());
+    source.layers = absl::StrJoin(info.served_layers(), ",");
+  }
   ASSIGN_OR_RETURN(const Model model, OpenModel(source));
-  const double limit = RowErrorLimit(info.int8_activations());
   for (const LayerWeights& layer : model.layers) {
+    ASSIGN_OR_RETURN(const v1::ModelInfo shard, client.GetModelInfo(layer.index));
+    const double limit = RowErrorLimit(shard.int8_activations());
     ASSIGN_OR_RETURN(const double error, WorstError(client, model.spec, layer, tokens));
     if (error > limit) {
       return absl::DataLossError(

@@ -1,5 +1,5 @@
 glm_library(client
-  SOURCES chunks.cc client.cc load_balancer.cc target.cc token_source.cc
+  SOURCES chunks.cc client.cc load_balancer.cc shard_info.cc shard_map.cc target.cc token_source.cc
           region/cuda_mapping.cc region/mapped_region.cc
           transport/direct.cc transport/endpoint.cc
           transport/shared_memory.cc transport/stream.cc transport/transport_pool.cc

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
-#include <map>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -11,8 +9,8 @@
 #include "base/status_macros.h"
 #include "client/cpp/chunks.h"
 #include "client/cpp/region/mapped_region.h"
+#include "client/cpp/shard_map.h"
 #include "tensor/dtype.h"
-#include "wire/methods.h"
 
 namespace glm_offload {
 namespace {
@@ -21,12 +19,13 @@ namespace {
 constexpr int kMaxThreads = 256;
 constexpr size_t kMaxRequestIdBytes = 128;
 
-v1::ForwardDenseRequest NewRequest(const DenseCall& call) {
+v1::ForwardDenseRequest NewRequest(const DenseCall& call, const ClientOptions& options) {
   v1::ForwardDenseRequest request;
   request.set_layer_idx(call.layer);
   request.set_scope(static_cast<v1::Scope>(call.scope));
   request.set_request_id(call.request_id.substr(0, kMaxRequestIdBytes));
-  request.set_traceparent(call.traceparent.substr(0, kMaxRequestIdBytes));
+  const std::string& trace = call.traceparent.empty() ? options.traceparent : call.traceparent;
+  request.set_traceparent(trace.substr(0, kMaxRequestIdBytes));
   request.mutable_tensor()->set_dtype(static_cast<v1::DType>(call.dtype));
   request.mutable_tensor()->mutable_shape()->Add(call.shape.begin(), call.shape.end());
   return request;
@@ -54,25 +53,12 @@ struct Client::Impl {
 
   absl::Status SetUp() {
     RETURN_IF_ERROR(tokens->Open(options));
-    targets.emplace_back(Route{{}, options.target, options.weights_fingerprint}, options, tokens,
-                         transports);
-    for (const Route& route : options.routes) {
-      Target& target = targets.emplace_back(route, options, tokens, transports);
-      for (const int layer : route.layers) {
-        if (!routes.emplace(layer, &target).second) {
-          return absl::InvalidArgumentError(
-              absl::StrFormat("expected one route for layer %d, got several", layer));
-        }
-      }
-    }
-    return absl::OkStatus();
+    return shards.Open(options, tokens, transports);
   }
 
-  // The default one, without a layer.
-  absl::StatusOr<Target*> TargetOf(std::optional<int> layer) {
+  absl::StatusOr<Target*> TargetOf(std::optional<int> layer, CallDeadline& deadline) {
     RETURN_IF_ERROR(setup);
-    const auto found = layer ? routes.find(*layer) : routes.end();
-    return found == routes.end() ? &targets.front() : found->second;
+    return shards.Find(layer, deadline);
   }
 
   CallDeadline DeadlineFor(const DenseCall& call) const {
@@ -83,9 +69,9 @@ struct Client::Impl {
                                     absl::Span<std::byte> output, CallDeadline& deadline) {
     RETURN_IF_ERROR(CheckBuffers(call, input, output));
     RETURN_IF_ERROR(deadline.Check());
-    ASSIGN_OR_RETURN(Target* const target, TargetOf(call.layer));
+    ASSIGN_OR_RETURN(Target* const target, TargetOf(call.layer, deadline));
     ASSIGN_OR_RETURN(const v1::ModelInfo* info, target->PinnedModelInfo(deadline));
-    Chunk whole{NewRequest(call), input, output};
+    Chunk whole{NewRequest(call, options), input, output};
     whole.request.set_weights_fingerprint(info->weights_fingerprint());
     // Rows of another size need not fit in a chunk, and the server refuses them by their shape.
     if (call.shape.empty() || call.shape.back() != info->hidden_size()) whole.input = {};
@@ -96,8 +82,7 @@ struct Client::Impl {
   const int chunks_at_once = std::min(options.connections, std::max(AvailableCpus(), 2));
   const std::shared_ptr<TokenSource> tokens = std::make_shared<TokenSource>();
   TransportPool transports;
-  std::deque<Target> targets;
-  std::map<int, Target*> routes;
+  ShardMap shards;
   const absl::Status setup;
   TaskRunner runner{"client", kMaxThreads};
 };
@@ -109,23 +94,30 @@ Client::~Client() = default;
 absl::StatusOr<v1::ModelInfo> Client::GetModelInfo(std::optional<int> layer,
                                                    std::function<bool()> cancelled) {
   CallDeadline deadline = impl_->DeadlineFor({.cancelled = std::move(cancelled)});
-  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(layer));
+  RETURN_IF_ERROR(impl_->setup);
+  if (!layer) return impl_->shards.GetModelInfo(deadline);
+  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(layer, deadline));
   return target->GetModelInfo(deadline);
+}
+
+absl::Status Client::WaitReady(std::optional<absl::Duration> timeout,
+                               const std::vector<int>& layers, std::function<bool()> cancelled) {
+  CallDeadline deadline =
+      impl_->DeadlineFor({.timeout = timeout, .cancelled = std::move(cancelled)});
+  RETURN_IF_ERROR(impl_->setup);
+  return impl_->shards.WaitReady(layers, deadline);
+}
+
+std::vector<std::string> Client::PinnedFingerprints() {
+  if (!impl_->setup.ok()) return {};
+  return impl_->shards.PinnedFingerprints();
 }
 
 absl::StatusOr<v1::WeightSample> Client::GetWeightSample(int layer,
                                                          std::function<bool()> cancelled) {
   CallDeadline deadline = impl_->DeadlineFor({.cancelled = std::move(cancelled)});
-  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(layer));
-  ASSIGN_OR_RETURN(const v1::ModelInfo* info, target->PinnedModelInfo(deadline));
-  v1::GetWeightSampleRequest request;
-  request.set_layer_idx(layer);
-  request.set_weights_fingerprint(info->weights_fingerprint());
-  v1::WeightSample sample;
-  RETURN_IF_ERROR(target->Retry(deadline, IsTransient, [&](auto& replica, CallDeadline& attempt) {
-    return replica->Ask(wire::kGetWeightSample, request, sample, attempt);
-  }));
-  return sample;
+  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(layer, deadline));
+  return target->GetWeightSample(layer, deadline);
 }
 
 absl::StatusOr<CallStats> Client::ForwardDense(const DenseCall& call,
@@ -160,15 +152,15 @@ std::future<absl::StatusOr<CallStats>> Client::ForwardDenseAsync(DenseCall call,
 absl::StatusOr<std::unique_ptr<DeviceRegion>> Client::OpenDeviceRegion(int64_t bytes,
                                                                        std::optional<int> layer) {
   CallDeadline deadline = impl_->DeadlineFor({});
-  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(layer));
+  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(layer, deadline));
   return MappedRegion::Open(*target, bytes, deadline);
 }
 
 absl::StatusOr<CallStats> Client::ForwardDense(const DenseCall& call, const DeviceRegion& region,
                                                int64_t input_offset, int64_t output_offset) {
   CallDeadline deadline = impl_->DeadlineFor(call);
-  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(call.layer));
-  Chunk chunk{NewRequest(call)};
+  ASSIGN_OR_RETURN(Target* const target, impl_->TargetOf(call.layer, deadline));
+  Chunk chunk{NewRequest(call, impl_->options)};
   v1::DeviceLocation& location = *chunk.request.mutable_device_location();
   location.set_region_id(region.description().id());
   location.set_input_offset(input_offset);

@@ -37,11 +37,12 @@ struct Route {
 
 struct ClientOptions {
   // Any gRPC target, such as HOST:PORT, ipv4:ADDRESS:PORT,ADDRESS:PORT or unix:PATH. Calls are
-  // balanced over its healthy addresses.
+  // balanced over its healthy addresses. Several with white space between them are `targets`.
   std::string target = "127.0.0.1:50051";
   std::string token;
   absl::Duration timeout = absl::Minutes(2);  // For each call.
   // No server with other weights answers. By default, those of the first that does.
+  // With shards, one for each with commas between, as GetModelInfo gives them.
   std::string weights_fingerprint;
   int connections = 8;  // The most to each address, and that one large tensor is spread over.
   std::optional<TlsOptions> tls;
@@ -50,6 +51,10 @@ struct ClientOptions {
   // In place of `token`: a file like the server's, which is read again when it changes. Its first
   // token is used, and the others if a server refuses that.
   std::string token_file;
+  // In place of `target`: shards of one model, each a target with its own replicas. They are asked
+  // which layers they have, and a layer goes to the first in this list that answers with it.
+  std::vector<std::string> targets;
+  std::string traceparent;  // For the calls that have none of their own.
 };
 
 struct DenseCall {
@@ -96,9 +101,22 @@ class Client {
   // Waits for the asynchronous calls, so it must not run in one's `done`.
   ~Client();
 
-  // Of the servers that get `layer`, or else of the default target.
+  // Of the servers that get `layer`, or else of the target or all shards together, without routes.
   absl::StatusOr<v1::ModelInfo> GetModelInfo(std::optional<int> layer = std::nullopt,
                                              std::function<bool()> cancelled = nullptr);
+
+  // Returns once every shard and route has a replica that answers, or with DEADLINE_EXCEEDED and
+  // the reason of each that has none. A fault that waiting cannot cure, such as a wrong token or
+  // shards from different models, ends it at once. The timeout is by default the client's.
+  //
+  // With `layers`, it waits only for their shards and routes. One that no shard has is NOT_FOUND.
+  absl::Status WaitReady(std::optional<absl::Duration> timeout = std::nullopt,
+                         const std::vector<int>& layers = {},
+                         std::function<bool()> cancelled = nullptr);
+
+  // The `weights_fingerprint` of the options and then of each route, with which another client
+  // accepts only the weights that this one has met. Empty if the options have a fault.
+  std::vector<std::string> PinnedFingerprints();
 
   // A few rows of each of the layer's matrices, from a server with the pinned weights.
   absl::StatusOr<v1::WeightSample> GetWeightSample(int layer,
@@ -117,7 +135,7 @@ class Client {
   [[nodiscard]] std::future<absl::StatusOr<CallStats>> ForwardDenseAsync(
       DenseCall call, absl::Span<const std::byte> input, absl::Span<std::byte> output);
 
-  // For a server on this host: one that gets `layer`, or else the default target.
+  // For a server on this host: one that gets `layer`, or else the first target.
   absl::StatusOr<std::unique_ptr<DeviceRegion>> OpenDeviceRegion(
       int64_t bytes, std::optional<int> layer = std::nullopt);
 

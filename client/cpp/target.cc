@@ -106,6 +106,23 @@ absl::StatusOr<v1::ModelInfo> Target::GetModelInfo(CallDeadline& deadline) {
   return info;
 }
 
+std::string Target::fingerprint() {
+  const MutexLock lock(mutex_);
+  return fingerprint_;
+}
+
+absl::StatusOr<v1::WeightSample> Target::GetWeightSample(int layer, CallDeadline& deadline) {
+  ASSIGN_OR_RETURN(const v1::ModelInfo* info, PinnedModelInfo(deadline));
+  v1::GetWeightSampleRequest request;
+  request.set_layer_idx(layer);
+  request.set_weights_fingerprint(info->weights_fingerprint());
+  v1::WeightSample sample;
+  RETURN_IF_ERROR(Retry(deadline, IsTransient, [&](const auto& replica, CallDeadline& attempt) {
+    return replica->Ask(wire::kGetWeightSample, request, sample, attempt);
+  }));
+  return sample;
+}
+
 absl::StatusOr<const v1::ModelInfo*> Target::PinnedModelInfo(CallDeadline& deadline) {
   while (true) {
     if (const MutexLock lock(mutex_); pinned_) return &*pinned_;

@@ -37,6 +37,9 @@ class Target {
   absl::StatusOr<v1::ModelInfo> GetModelInfo(CallDeadline& deadline);
   // That first answer.
   absl::StatusOr<const v1::ModelInfo*> PinnedModelInfo(CallDeadline& deadline);
+  // Of the pinned weights, if there are any yet.
+  std::string fingerprint();
+  absl::StatusOr<v1::WeightSample> GetWeightSample(int layer, CallDeadline& deadline);
 
   absl::StatusOr<CallStats> Send(Chunk& chunk, CallDeadline& deadline);
 

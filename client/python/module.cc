@@ -59,8 +59,9 @@ class Fields {
 ClientOptions ToOptions(py::handle object) {
   const Fields fields(object);
   ClientOptions options;
-  options.target = fields.Get("target");
+  options.targets = fields.Get<std::vector<std::string>>("target");
   options.token = fields.Get("token");
+  options.token_file = fields.Get("token_file");
   options.timeout = absl::Seconds(fields.Get<double>("timeout"));
   options.weights_fingerprint = fields.Get("weights_fingerprint");
   options.connections = fields.Get<int>("connections");
@@ -90,7 +91,7 @@ py::dict ToDict(const CallStats& stats) {
 struct Request {
   Request(int layer, int scope, std::optional<double> timeout, std::string request_id,
           std::vector<int64_t> shape, int dtype, uintptr_t input_address, uintptr_t output_address,
-          size_t bytes)
+          size_t bytes, std::string traceparent)
       // NOLINTBEGIN(performance-no-int-to-ptr)
       : input(reinterpret_cast<const std::byte*>(input_address), bytes),
         output(reinterpret_cast<std::byte*>(output_address), bytes) {
@@ -99,6 +100,7 @@ struct Request {
     call.scope = static_cast<Scope>(scope);
     if (timeout.has_value()) call.timeout = absl::Seconds(*timeout);
     call.request_id = std::move(request_id);
+    call.traceparent = std::move(traceparent);
     call.shape = std::move(shape);
     call.dtype = static_cast<DType>(dtype);
   }
@@ -126,6 +128,21 @@ class Session {
     }));
   }
 
+  void WaitReady(double timeout, const std::vector<int>& layers) {
+    Block([&](Client& client, std::function<bool()> cancelled) {
+      const absl::Status ready =
+          client.WaitReady(absl::Seconds(timeout), layers, std::move(cancelled));
+      return ready.ok() ? absl::StatusOr<bool>(true) : ready;
+    });
+  }
+
+  // Empty before the first call.
+  std::vector<std::string> PinnedFingerprints() {
+    // After a fork, a thread that is gone may hold the client's locks.
+    if (client_ != nullptr && !Forked()) pins_ = client_->PinnedFingerprints();
+    return pins_;
+  }
+
   void Forward(Request& request) {
     Block([&](Client& client, std::function<bool()> cancelled) {
       request.call.cancelled = std::move(cancelled);
@@ -138,6 +155,7 @@ class Session {
 
   // Running calls end with CANCELLED.
   void Close() {
+    PinnedFingerprints();
     closed_ = true;
     std::shared_ptr<Client> client = std::move(client_);
     const GilReleased released;
@@ -175,6 +193,7 @@ class Session {
   }
 
   const ClientOptions options_;
+  std::vector<std::string> pins_;  // For copies that are made after Close.
   std::atomic<bool> closed_ = false;
   std::shared_ptr<Client>
       client_;  // Last, since its destructor waits for calls that read the rest.
@@ -217,7 +236,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Request>(module, "Request")
       .def(py::init<int, int, std::optional<double>, std::string, std::vector<int64_t>, int,
-                    uintptr_t, uintptr_t, size_t>());
+                    uintptr_t, uintptr_t, size_t, std::string>());
 
   py::class_<AsyncCall>(module, "AsyncCall")
       .def(py::init())
@@ -228,6 +247,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<py::handle>())
       .def("model_info", &Session::GetModelInfo)
       .def("weight_sample", &Session::GetWeightSample)
+      .def("wait_ready", &Session::WaitReady)
+      .def("pinned_fingerprints", &Session::PinnedFingerprints)
       .def("forward", &Session::Forward)
       .def("start", &Session::Start)
       .def("close", &Session::Close);

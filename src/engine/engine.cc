@@ -51,6 +51,8 @@ v1::ModelInfo Describe(const Model& model, const ExecutorInfo& backend,
   info.set_normalize_expert_weights(spec.routing.normalize);
   info.set_routed_scaling_factor(spec.routing.scaling_factor);
   info.set_swiglu_limit(std::isinf(spec.swiglu_limit) ? 0 : spec.swiglu_limit);
+  info.set_norm_epsilon(spec.norm_epsilon);
+  for (const float value : model.embedding_sample) info.add_embedding_sample(value);
   info.set_max_expert_batch_tokens(backend.max_expert_batch_rows);
   return info;
 }

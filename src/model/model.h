@@ -131,7 +131,8 @@ struct ModelSpec {
 
 struct Model {
   ModelSpec spec;
-  std::vector<LayerWeights> layers;  // The ones to serve, ascending by index.
+  std::vector<LayerWeights> layers;     // The ones to serve, ascending by index.
+  std::vector<float> embedding_sample;  // See ModelInfo in the protocol.
 };
 
 // Backends keep one scale for this many columns of an FP8 row.

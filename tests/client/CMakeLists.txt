@@ -1,4 +1,5 @@
-glm_test(client SOURCES client_test.cc faulty_link.cc transport_pool_test.cc DEPS glm_replica_fixture glm_sockets)
+glm_test(client SOURCES client_test.cc faulty_link.cc shards_test.cc transport_pool_test.cc
+  DEPS glm_replica_fixture glm_sockets)
 
 # The client loads the driver by name, and so finds this one, which is loaded already.
 add_library(stand_in_driver SHARED stand_in_driver.cc)

@@ -1,6 +1,7 @@
 """Credentials, routes, replicas and deadlines, as Python callers see them."""
 
 import copy
+import pickle
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -81,6 +82,7 @@ def test_the_request_id_reaches_the_log(checkpoint, x):
     [
         (dict(target=50051), TypeError, "target to be a str"),
         (dict(token=b"sesame"), TypeError, "token to be a str"),
+        (dict(token="a", token_file="b"), ValueError, "got both"),
         (dict(tls="ca.pem"), TypeError, "Tls or a bool"),
         (dict(routes={0: "unix:/a"}), TypeError, "list of Route"),
         (dict(timeout=0), ValueError, "timeout above 0"),
@@ -165,3 +167,32 @@ def test_another_grpc_service_is_not_mistaken_for_this_one(x):
             Client(target).forward_dense(0, x)
     finally:
         other.stop(None)
+
+
+def test_a_token_file_is_followed(guarded, server, x, tmp_path, monkeypatch):
+    target, tls = guarded
+    (tmp_path / "token").write_text("barley\n")
+    monkeypatch.chdir(tmp_path)
+    client = Client(target, tls=tls, token_file="token")
+    monkeypatch.chdir("/")
+    with pytest.raises(glm_offload.UnauthenticatedError):
+        client.wait_ready(float("inf"))
+    (tmp_path / "token").write_text("front-end sesame\n")
+    assert torch.equal(client.forward_dense(0, x), server.forward(0, x))
+    assert b"sesame" not in pickle.dumps(client)
+    pickle.loads(pickle.dumps(client)).wait_ready()
+
+
+def test_the_token_files_variable_comes_between_arguments_and_the_tokens(
+    checkpoint, tmp_path, monkeypatch
+):
+    (tmp_path / "token").write_text("sesame\n")
+    with Server(checkpoint, f"--auth_token_file={tmp_path / 'token'}") as server:
+        monkeypatch.setenv("GLM_OFFLOAD_TOKEN_FILE", str(tmp_path / "token"))
+        monkeypatch.setenv("GLM_OFFLOAD_TOKEN", "barley")
+        Client(server.target).wait_ready()
+        assert server.cli("info").returncode == 0
+        with pytest.raises(glm_offload.UnauthenticatedError):
+            Client(server.target, token="barley").wait_ready()
+        with pytest.raises(glm_offload.Error, match="token file .*absent"):
+            Client(server.target, token_file=tmp_path / "absent").wait_ready()

@@ -90,7 +90,7 @@ def test_only_served_or_chosen_layers_move(glm_folder, glm_server):
     assert offloaded_names(offload(small_glm(), glm_server.target, layers=[0])) == DENSE[:1]
     with Server(glm_folder, "--layers=1") as second:
         assert offloaded_names(offload(small_glm(), second.target)) == DENSE[1:]
-        with pytest.raises(glm_offload.NotFoundError, match=r"layer 0 has only the layers \[1\]"):
+        with pytest.raises(glm_offload.NotFoundError, match=r"no target has layer 0: \S+ has 1$"):
             offload(small_glm(), second.target, layers=[0, 1])
 
         with Client(second.target, routes=[Route([0], glm_server.target)]) as client:

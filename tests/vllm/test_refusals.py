@@ -77,7 +77,7 @@ def test_no_optimization_level_has_full_graphs(process, folder, level, expected)
         (NOWHERE | {"layers": []}, "a list of layer numbers"),
         (NOWHERE | {"timeout": 0}, "seconds above 0"),
         (NOWHERE | {"tolerance": "none"}, "null or a number"),
-        (NOWHERE | {"weights_fingerprint": ["a", "b"]}, "one a target"),
+        (NOWHERE | {"weights_fingerprint": [7]}, "weights_fingerprint to be a string or a list"),
     ],
 )
 def test_a_bad_setting_is_named(process, folder, offload, reason):
@@ -142,7 +142,7 @@ def test_other_norms_are_refused(glm, dense_server, tmp_path):
     [
         ({}, dict(hf_overrides={"routed_scaling_factor": 1.0}), "its routed_scaling_factor is 2.5"),
         ({}, dict(hf_overrides={"first_k_dense_replace": 1}), "its layer 1 is dense"),
-        ({"layers": [3, 4]}, {}, "cannot offload the layers [4]"),
+        ({"layers": [3, 4]}, {}, "no target has layer 4"),
         ({}, dict(enable_return_routed_experts=True), "while expert layers are offloaded"),
         pytest.param({"weights_fingerprint": "0" * 32}, {}, "ModelMismatchError", marks=slow),
     ],

@@ -40,6 +40,7 @@ def test_it_waits_for_a_server_and_rides_out_its_restart(glm, folder, tuned_fold
         with Server(folder, *flags):
             engine = starting.result()
         with engine:
+            (tmp_path / "token").write_text(TOKEN + "-rotated\n")
             generating = once_it_waits(engine.call, generate)
             with Server(folder, *flags):
                 assert_matches(glm, generating.result())
@@ -50,4 +51,4 @@ def test_it_waits_for_a_server_and_rides_out_its_restart(glm, folder, tuned_fold
 
 def test_the_wait_has_an_end_that_names_the_target(folder, tmp_path):
     reason = refusal(folder, {"target": f"unix:{tmp_path}/socket", "startup_timeout": 0.01})
-    assert f"no server of Client('unix:{tmp_path}/socket') was ready for 0.01 s" in reason
+    assert f"after 0.01 s, not ready within the timeout: unix:{tmp_path}/socket: " in reason

@@ -27,6 +27,7 @@ class Caller:
         timeout: float | None,
         request_id: str,
         out: "Tensor | None",
+        traceparent: str | None = None,
     ) -> "Tensor":
         """Makes the call, unseen by autograd and tracers."""
         raise NotImplementedError

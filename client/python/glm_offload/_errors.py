@@ -81,8 +81,12 @@ class UnauthenticatedError(Error):
     code = "UNAUTHENTICATED"
 
 
+class NotReadyError(DeadlineExceededError, UnavailableError):
+    """A shard still had no ready replica at the end of a wait for it."""
+
+
 _BY_CODE = {error.code: error for error in Error.__subclasses__()}
-for _error in (Error, *_BY_CODE.values()):
+for _error in (Error, NotReadyError, *_BY_CODE.values()):
     _error.__module__ = "glm_offload"  # Tracebacks then show the name to catch.
 
 

@@ -24,8 +24,13 @@ from glm_offload._weight_sample import Sample, ServedLayer, Tolerance
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _served_layers(client: Client, wanted: list[int] | None) -> dict[int, ModelInfo]:
+def _served_layers(
+    client: Client, wanted: list[int] | None, timeout: float | None
+) -> dict[int, ModelInfo]:
     """The layers to offload, each with the description of the servers that get it."""
+    if wanted == []:
+        return {}
+    client.wait_ready(timeout, layers=wanted or ())
     if wanted is None:
         routed = (layer for route in client._options.routes for layer in route.layers)
         wanted = sorted({*client.model_info().served_layers, *routed})
@@ -93,7 +98,7 @@ def _gathered(layer: Any) -> Iterator[None]:
 
 
 def _arguments(
-    target: str | Client, layers: Iterable[int] | None, tolerance: Tolerance | None
+    target: str | Iterable[str] | Client, layers: Iterable[int] | None, tolerance: Tolerance | None
 ) -> tuple[Client, list[int] | None]:
     if tolerance not in ("auto", None) and (isinstance(tolerance, str) or not tolerance >= 0):
         raise InvalidArgumentError(
@@ -157,11 +162,12 @@ def _replace_mlps(
 
 def offload(
     model: Model,
-    target: str | Client,
+    target: str | Iterable[str] | Client,
     *,
     layers: Iterable[int] | None = None,
     group: "dist.ProcessGroup | None" = None,
     tolerance: Tolerance | None = "auto",
+    startup_timeout: float | None = None,
 ) -> Model:
     """Replaces the served MLPs of a transformers model by calls, which frees their weights.
 
@@ -170,19 +176,21 @@ def offload(
 
     Args:
         model: Changed in place, and returned.
-        target: A gRPC target, or a `Client` for other settings.
+        target: A gRPC target, a list of them that are shards, or a `Client` for other settings.
         layers: Only these, which must be served and in the model. By default all that are.
         group: Tensor-parallel ranks, which must all call this and run the same inputs. Only the
             first calls the server. By default, those over which transformers sharded the model.
         tolerance: The relative distance allowed between a local and a served layer. By default it
             follows from the formats that the two are stored in. `None` compares only the sizes.
+        startup_timeout: Seconds to wait for servers that are loading or not yet started. By default
+            the client's timeout.
     """
     client, wanted = _arguments(target, layers, tolerance)
     decoder = _decoder_of(model)
     if group is None:
         group = group_of(model)
 
-    served = on_first_rank(group, lambda: _served_layers(client, wanted))
+    served = on_first_rank(group, lambda: _served_layers(client, wanted, startup_timeout))
     found = _layers_to_replace(decoder.config, decoder.layers, served, wanted is not None)
     # A peft wrapper can be taken off again, and what is inside stays offloaded.
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -192,12 +200,13 @@ def offload(
 
 def from_pretrained(
     name_or_path: Any,
-    target: str | Client,
+    target: str | Iterable[str] | Client,
     *,
     model_class: Any = None,
     layers: Iterable[int] | None = None,
     group: "dist.ProcessGroup | None" = None,
     tolerance: Tolerance | None = "auto",
+    startup_timeout: float | None = None,
     **kwargs: Any,
 ) -> Any:
     """Loads an offloaded model, and reads only a few rows of the served MLPs' weights.
@@ -211,7 +220,7 @@ def from_pretrained(
     from glm_offload._checkpoint_files import mlp_tensors, sources_of
 
     client, wanted = _arguments(target, layers, tolerance)
-    served = on_first_rank(group, lambda: _served_layers(client, wanted))
+    served = on_first_rank(group, lambda: _served_layers(client, wanted, startup_timeout))
     kwargs = _front_end.loading_arguments(name_or_path, served, kwargs)
     loading_thread = threading.get_ident()
 

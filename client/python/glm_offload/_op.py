@@ -16,9 +16,18 @@ from glm_offload._tensors import check_out, needs_gradient
     "glm_offload::forward_dense", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _forward_dense(
-    x: Tensor, caller: str, layer_idx: int, scope: str, timeout: float | None, request_id: str
+    x: Tensor,
+    caller: str,
+    layer_idx: int,
+    scope: str,
+    timeout: float | None,
+    request_id: str,
+    traceparent: str | None = None,
 ) -> Tensor:
-    return find_caller(caller)._run(layer_idx, x, cast(Scope, scope), timeout, request_id, None)
+    """Without a `traceparent`, each run of a graph takes the span that is current then."""
+    return find_caller(caller)._run(
+        layer_idx, x, cast(Scope, scope), timeout, request_id, None, traceparent
+    )
 
 
 # An operator, so that it raises when a backward pass runs. torch.compile traces one in any case.
@@ -43,7 +52,7 @@ def _remember_layer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _refuse_backward(gradient, ctx.layer_idx), None, None, None, None, None
+    return _refuse_backward(gradient, ctx.layer_idx), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _forward_dense.register_autograd(_backward, setup_context=_remember_layer)
@@ -67,11 +76,12 @@ def forward_dense(
     timeout: float | None = None,
     request_id: str = "",
     out: Tensor | None = None,
+    traceparent: str | None = None,
 ) -> Tensor:
     """Goes through torch's dispatcher, which costs tens of microseconds, only when it must."""
     if not (_is_traced(x) or needs_gradient(x)):
-        return caller._run(layer_idx, x, scope, timeout, request_id, out)
+        return caller._run(layer_idx, x, scope, timeout, request_id, out, traceparent)
     if out is not None:
         check_out(x, out)
-    y = _forward_dense(x, caller._name, layer_idx, scope, timeout, request_id)
+    y = _forward_dense(x, caller._name, layer_idx, scope, timeout, request_id, traceparent)
     return y if out is None else out.copy_(y)

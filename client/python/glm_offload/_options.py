@@ -33,6 +33,19 @@ def text(name: str, value: object) -> str:
     return value
 
 
+def texts(name: str, value: object) -> tuple[str, ...]:
+    values = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    )
+    if wrong := [each for each in values if not isinstance(each, str)]:
+        raise TypeError(
+            f"expected {name} to be a str or a list of them, got {type(wrong[0]).__name__}"
+        )
+    if not values:
+        raise InvalidArgumentError(f"expected at least one {name}, got an empty list")
+    return tuple(map(str, values))
+
+
 class Tls:
     """Encrypts the connection. The files are PEM.
 
@@ -60,8 +73,9 @@ class Route:
 
 @dataclass(frozen=True)
 class Options:
-    target: str
+    target: tuple[str, ...]
     token: str = field(repr=False)
+    token_file: bytes
     tls: Tls | None
     routes: tuple[Route, ...]
     timeout: float

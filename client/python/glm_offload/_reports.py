@@ -41,6 +41,8 @@ class ModelInfo:
     routed_scaling_factor: float
     swiglu_limit: float
     int8_activations: bool
+    embedding_sample: tuple[float, ...] = ()
+    norm_epsilon: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class GroupCaller(Caller):
         timeout: float | None,
         request_id: str,
         out: Tensor | None,
+        traceparent: str | None = None,
     ) -> Tensor:
         refuse_cuda_graph_capture()
         # The last element says whether the call failed, so one broadcast does for a success.
@@ -61,7 +62,7 @@ class GroupCaller(Caller):
         failure: Exception | None = None
         if dist.get_rank(self._group) == 0:
             try:
-                self._client._run(layer_idx, x, scope, timeout, request_id, out=result)
+                self._client._run(layer_idx, x, scope, timeout, request_id, result, traceparent)
             except Exception as error:
                 failure = error
             failed.fill_(failure is not None)

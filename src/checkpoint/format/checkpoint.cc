@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "checkpoint/config/config.h"
 #include "checkpoint/config/layer_list.h"
+#include "checkpoint/format/embedding_sample.h"
 #include "checkpoint/format/unsupported.h"
 
 namespace glm_offload {
@@ -121,6 +122,7 @@ absl::StatusOr<Model> LoadModel(const Checkpoint& checkpoint) {
   for (const StoredLayer& stored : checkpoint.layers) {
     ASSIGN_OR_RETURN(model.layers.emplace_back(), LoadLayer(stored));
   }
+  model.embedding_sample = SampleEmbeddings(*checkpoint.index);
   return model;
 }
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "checkpoint/config/layer_list.h"
+#include "checkpoint/format/embedding_sample.h"
 #include "checkpoint/io/text.h"
 #include "checkpoint/pull/destination.h"
 #include "checkpoint/pull/tensor_copy.h"
@@ -69,6 +70,7 @@ absl::Status ExtractLayers(const Checkpoint& checkpoint, const std::string& orig
                    ClaimFolder(folder, {origin, ConfigChecksum(checkpoint.config_text)}));
   RETURN_IF_ERROR(WriteFileAtomically(folder / kConfigFile, {checkpoint.config_text}));
   RETURN_IF_ERROR(WriteLayers(checkpoint, destination, allow_progress_bar));
+  if (checkpoint.index) RETURN_IF_ERROR(SaveEmbeddingSample(*checkpoint.index, folder));
   return WriteIndex(checkpoint.spec, folder);
 }
 

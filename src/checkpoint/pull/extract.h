@@ -11,7 +11,7 @@ namespace glm_offload {
 
 // Writes config.json, a layer-N.safetensors for each layer, an index, and glm-offload.json, which
 // records `origin`: a name for exactly these weights. Tensors are copied bit for bit, with
-// checksums.
+// checksums. The sample of the embeddings comes along, if there is one.
 //
 // Layers that the folder already has are verified and repaired, an interrupted copy is resumed, and
 // processes may share the folder. A folder that holds any other checkpoint is refused and

@@ -103,7 +103,7 @@ class CheckedLoading:
     def _sample(self, index: int, tensors: Tensors) -> tuple[ServedLayer, Sample]:
         client = self._layers[index].mlp.shard.client
         fetch = functools.partial(ServedLayer.fetch, client, index)
-        served = patiently(client, self._settings.startup_timeout, fetch)
+        served = patiently(client, index, self._settings.startup_timeout, fetch)
         try:
             return served, served.sample(tensors)
         except UnknownFormatError as cause:
@@ -128,7 +128,7 @@ class CheckedLoading:
 
         def remote(x: Tensor, scope: Scope) -> Tensor:
             call = functools.partial(client.forward_dense, served.index, x, scope=scope)
-            return patiently(client, self._settings.startup_timeout, call)
+            return patiently(client, served.index, self._settings.startup_timeout, call)
 
         with set_default_torch_dtype(torch.float32):
             norms = _norms_alone(layer, self._config)

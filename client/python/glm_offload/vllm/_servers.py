@@ -13,7 +13,6 @@ from glm_offload._client import Client
 from glm_offload._errors import (
     CancelledError,
     DeadlineExceededError,
-    NotFoundError,
     OutOfRangeError,
     UnavailableError,
 )
@@ -25,32 +24,25 @@ T = TypeVar("T")
 
 # A server that exits cancels its calls, and a host that is still booting may not answer at all.
 _NOT_READY = (UnavailableError, CancelledError, DeadlineExceededError)
-# The client has already tried every replica for a second when it gives up.
-_PAUSE_SECONDS = 0.05
-_SECONDS_BETWEEN_WARNINGS = 10
 
 
-def patiently(client: Client, seconds: float, call: Callable[[], T]) -> T:
+def patiently(client: Client, layer: int, seconds: float, call: Callable[[], T]) -> T:
     """Repeats a call while no replica is ready, because one exception ends vLLM's engine."""
-    start = next_warning = time.monotonic()
+    end = time.monotonic() + seconds
     while True:
         try:
             return call()
         except _NOT_READY as error:
-            now = time.monotonic()
-            if now >= start + seconds:
+            if (left := end - time.monotonic()) <= 0:
                 raise UnavailableError(
-                    f"no server of {client!r} was ready for {seconds:g} s: {error}"
+                    f"no server of {client!r} ran layer {layer} within {seconds:g} s: {error}"
                 ) from None
-            if now >= next_warning:
-                logger.warning("Waiting for a server of %r: %s", client, error)
-                next_warning = now + _SECONDS_BETWEEN_WARNINGS
-            time.sleep(_PAUSE_SECONDS)
+        client._wait_ready(left, [layer], logger)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The replicas behind one target."""
+    """The replicas that get a layer."""
 
     client: Client
     info: ModelInfo
@@ -59,7 +51,7 @@ class Shard:
     def forward(self, layer: int, x: Tensor, out: Tensor) -> None:
         try:
             call = functools.partial(self.client._run, layer, x, "mlp", None, "", out)
-            patiently(self.client, self.timeout, call)
+            patiently(self.client, layer, self.timeout, call)
         except OutOfRangeError:
             # As in a local float16 layer, the rows that overflow get infinities and the rest go on.
             wide = torch.empty_like(x, dtype=torch.float32)
@@ -68,22 +60,20 @@ class Shard:
 
 
 def find_shards(settings: _settings.Settings) -> dict[int, Shard]:
-    """The layers to offload, each with the first target that serves it."""
-    pins = settings.weights_fingerprint or [""] * len(settings.target)
-    shards: dict[int, Shard] = {}
-    for target, pin in zip(settings.target, pins, strict=True):
-        client = Client(
-            target,
-            token=_settings.token(),
-            tls=_settings.tls(),
-            timeout=settings.timeout,
-            weights_fingerprint=pin,
-        )
-        info = patiently(client, settings.startup_timeout, client.model_info)
-        shards = dict.fromkeys(info.served_layers, Shard(client, info, settings.timeout)) | shards
-    wanted = settings.layers or sorted(shards)
-    if missing := [layer for layer in wanted if layer not in shards]:
-        raise NotFoundError(
-            f"cannot offload the layers {missing}, because the servers have only {sorted(shards)}"
-        )
-    return {layer: shards[layer] for layer in wanted}
+    """The layers to offload."""
+    client = Client(
+        settings.target,
+        tls=_settings.tls(),
+        timeout=settings.timeout,
+        weights_fingerprint=settings.weights_fingerprint or "",
+    )
+    # For all shards, so that every rank chooses the same one where two have a layer.
+    client._wait_ready(settings.startup_timeout, [], logger)
+    layers = settings.layers or list(client.model_info().served_layers)
+    client._wait_ready(settings.startup_timeout, layers, logger)
+    shards = {}
+    for layer in layers:
+        describe = functools.partial(client.model_info, layer)
+        info = patiently(client, layer, settings.startup_timeout, describe)
+        shards[layer] = Shard(client, info, settings.timeout)
+    return shards

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, Self
 
 from glm_offload._errors import InvalidArgumentError
@@ -59,8 +58,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.target = _texts("target", self.target)
         if (pins := self.weights_fingerprint) is not None:
-            self.weights_fingerprint = pins = _texts("weights_fingerprint", pins)
-            _expect(len(pins) == len(self.target), "weights_fingerprint", "one a target", pins)
+            self.weights_fingerprint = _texts("weights_fingerprint", pins)
         if (layers := self.layers) is not None:
             is_list = isinstance(layers, list | tuple | range) and len(layers) > 0
             is_right = is_list and all(type(layer) is int and layer >= 0 for layer in layers)
@@ -72,15 +70,6 @@ class Settings:
         for name in ("timeout", "startup_timeout"):
             seconds = getattr(self, name)
             _expect(_is_number(seconds) and seconds > 0, name, "seconds above 0", seconds)
-
-
-def token() -> str | None:
-    """None leaves it to the client, which reads GLM_OFFLOAD_TOKEN."""
-    if not (path := os.environ.get("GLM_OFFLOAD_TOKEN_FILE")):
-        return None
-    if not (text := Path(path).read_text().strip()):
-        raise InvalidArgumentError(f"GLM_OFFLOAD_TOKEN_FILE names {path}, which is empty")
-    return text
 
 
 def tls() -> Tls | None:
