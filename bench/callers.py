@@ -79,7 +79,14 @@ class Callers:
             warm_up = min(seconds, WARM_UP_SECONDS)
             count = min(case.callers, max(2, CORES // 2))
             shares = [len(range(first, case.callers, count)) for first in range(count)]
-            command = [HERE / "python_caller.py", client, target, case.tokens, self.hidden, case.pauses]
+            command = [
+                HERE / "python_caller.py",
+                client,
+                target,
+                case.tokens,
+                self.hidden,
+                case.pauses,
+            ]
             with ExitStack() as stack:
                 processes = [
                     stack.enter_context(talk_to(sys.executable, *command, share, warm_up, seconds))

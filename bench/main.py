@@ -38,7 +38,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; by default all")
-    add("--device", choices=["cpu", "cuda"], default="cpu", help="for service, front_ends and startup")
+    add(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="for service, front_ends and startup",
+    )
     add(
         "--models",
         nargs="+",

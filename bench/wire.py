@@ -18,13 +18,13 @@ from turns import Case, Contest, Forms, Options, Results
 CROWD, PAUSING = Case(1, 32), Case(1, pauses=True)
 # Only these get more than one turn by default, to keep the run short.
 TARGET_CASES = [Case(1), PAUSING, Case(64), Case(410), Case(4096), CROWD]
-OTHER_CASES = [Case(7), Case(8192), Case(1, 64), Case(33, 8)]
+OTHER_CASES = [Case(7), Case(8192), Case(33, 8)]
 SECONDS = 0.2
 
 PLAIN, IN_PLACE = "Plain C++ pair", "Triton, shared memory in place"
 TRITON, TRITON_SHARED = "Triton", "Triton, shared memory"
 OURS, OURS_SHARED = "Ours, TCP", "Ours, shared memory"
-OURS_BUFFER = "Ours, shared buffer"
+OURS_BUFFER, WALKING = "Ours, shared buffer", "Ours, two replicas, three layers in turn"
 
 
 def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable[[], Forms]]:
@@ -45,6 +45,10 @@ def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable
         target = ours(f"--tls_cert_file={cert}", f"--tls_key_file={key}")
         return {"": call.cli(target, "--tls", f"--tls_ca_file={authority.file}")}
 
+    def walk_on_two_replicas() -> Forms:
+        targets = ",".join(ours("--layers=0-2", replica=number) for number in range(2))
+        return {"": call.cli(f"ipv4:{targets}", "--layer=")}
+
     def plain_server() -> str:
         return stack.enter_context(talk_to(TOOLS / "plain_server")).hear()
 
@@ -57,6 +61,7 @@ def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable
         IN_PLACE: lambda: triton.forms("--shared_memory", "--in_place"),
         OURS: lambda: {"": call.cli(ours())},
         "Ours, two replicas": lambda: {"": call.cli(f"ipv4:{ours()},{ours(replica=1)}")},
+        WALKING: walk_on_two_replicas,
         "Ours, TLS": over_tls,
         "Ours, Unix socket": lambda: {"": call.cli(ours(f"--listen=unix:{folder}/socket"))},
         OURS_SHARED: lambda: {"": call.cli(ours(), shared_memory=True)},
@@ -115,6 +120,7 @@ def report(results: Results) -> None:
             slowdown("Ours, TLS", case, 2.5)
             continue
         slowdown("Ours, two replicas", case, 1.1)
+        slowdown(WALKING, case, 1.1)
         python, native = (standings.get(name, case) for name in ("Ours, Python over TCP", OURS))
         extra = python - native if python and native else None
         print_target(f"at {case}, the µs that Python adds", extra, most=15)

@@ -35,12 +35,22 @@ class Caller {
         layers_(layers),
         input_(input),
         bytes_(call_.shape[0] * RowBytes()),
-        output_(bytes_),
+        memory_(new std::byte[bytes_], std::default_delete<std::byte[]>()),
+        output_(memory_.get(), bytes_),
         options_(options),
         random_(seed) {}
 
+  absl::Status UseSharedBuffer() {
+    const int64_t offset = RoundUp(input_.size(), 256);
+    ASSIGN_OR_RETURN(memory_, client_.AllocateSharedBuffer(offset + bytes_));
+    std::ranges::copy(input_, memory_.get());
+    input_ = {memory_.get(), input_.size()};
+    output_ = {memory_.get() + offset, output_.size()};
+    return absl::OkStatus();
+  }
+
   absl::Status UseDeviceRegion() {
-    ASSIGN_OR_RETURN(region_, client_.OpenDeviceRegion(2 * output_offset()));
+    ASSIGN_OR_RETURN(region_, client_.OpenDeviceRegion(2 * output_offset(), layers_.front()));
     return region_->Write(0, NextInput());
   }
 
@@ -53,7 +63,7 @@ class Caller {
       const absl::Time start = absl::Now();
       ASSIGN_OR_RETURN(const CallStats stats,
                        region_ ? client_.ForwardDense(call_, *region_, 0, output_offset())
-                               : client_.ForwardDense(call_, input, absl::MakeSpan(output_)));
+                               : client_.ForwardDense(call_, input, output_));
       samples.push_back({start, absl::Now(), stats});
       const absl::Duration range = options_.longest_pause - options_.shortest_pause;
       absl::SleepFor(options_.shortest_pause + range * std::uniform_real_distribution()(random_));
@@ -67,15 +77,16 @@ class Caller {
 
   absl::Span<const std::byte> NextInput() {
     const int64_t choices = (input_.size() - bytes_) / RowBytes() + 1;
-    return absl::MakeSpan(input_).subspan(random_() % choices * RowBytes(), bytes_);
+    return input_.subspan(random_() % choices * RowBytes(), bytes_);
   }
 
   Client& client_;
   DenseCall call_;
   const std::vector<int>& layers_;
-  const std::vector<std::byte>& input_;
+  absl::Span<const std::byte> input_;
   const int64_t bytes_;
-  std::vector<std::byte> output_;
+  std::shared_ptr<std::byte> memory_;
+  absl::Span<std::byte> output_;
   const BenchOptions& options_;
   std::mt19937 random_;
   size_t position_ = random_();
@@ -147,7 +158,7 @@ void Report(const std::vector<Sample>& samples, int64_t tokens, int64_t callers,
 }  // namespace
 
 absl::Status Bench(Client& client, const CallOptions& call_options, const BenchOptions& options) {
-  ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo());
+  ASSIGN_OR_RETURN(const v1::ModelInfo info, client.GetModelInfo(call_options.layer));
   std::vector<int> layers(info.served_layers().begin(), info.served_layers().end());
   if (call_options.layer) layers = {*call_options.layer};
   const int64_t spare_rows = info.max_expert_batch_tokens() > 0 ? kSpareRows : 0;
@@ -165,6 +176,7 @@ absl::Status Bench(Client& client, const CallOptions& call_options, const BenchO
       std::vector<Caller> callers;
       while (std::ssize(callers) < concurrency) {
         callers.emplace_back(client, call, layers, input, options, callers.size());
+        if (options.shared_buffer) RETURN_IF_ERROR(callers.back().UseSharedBuffer());
         if (call_options.device_region) RETURN_IF_ERROR(callers.back().UseDeviceRegion());
       }
       const absl::Duration warm_up = std::min(options.duration, absl::Milliseconds(200));

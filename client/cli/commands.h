@@ -27,6 +27,7 @@ struct BenchOptions {
   absl::Duration duration;
   DType dtype = DType::kBf16;
   bool json = false;
+  bool shared_buffer = false;
   // After each call a caller sleeps for a random time between these.
   absl::Duration shortest_pause;
   absl::Duration longest_pause;

@@ -69,6 +69,8 @@ ABSL_FLAG(StringList, concurrency, {"1"}, "bench: the numbers of callers.");
 ABSL_FLAG(absl::Duration, duration, absl::Seconds(2), "bench: the time for each case.");
 ABSL_FLAG(StringList, pause, {"0"},
           "bench: how long a caller sleeps after each call, or a range such as 200us,2ms.");
+ABSL_FLAG(bool, shared_buffer, false,
+          "bench: keep the tensors in memory that a server on this host computes in.");
 ABSL_FLAG(std::string, dtype, "bf16", "bench: bf16, f16 or f32.");
 ABSL_FLAG(bool, json, false, "bench: print a JSON object for each case. info, plan: print JSON.");
 ABSL_FLAG(std::string, layers, "", "plan, pull, verify: a subset such as 0,2 or 0-19.");
@@ -152,7 +154,8 @@ absl::StatusOr<CallOptions> ParseCallOptions() {
 
 absl::StatusOr<BenchOptions> ParseBenchOptions() {
   BenchOptions options{.duration = absl::GetFlag(FLAGS_duration),
-                       .json = absl::GetFlag(FLAGS_json)};
+                       .json = absl::GetFlag(FLAGS_json),
+                       .shared_buffer = absl::GetFlag(FLAGS_shared_buffer)};
   ASSIGN_OR_RETURN(options.tokens, ParseNumbers("tokens", absl::GetFlag(FLAGS_tokens), 0, 1 << 17));
   ASSIGN_OR_RETURN(options.concurrency,
                    ParseNumbers("concurrency", absl::GetFlag(FLAGS_concurrency), 1, 1024));

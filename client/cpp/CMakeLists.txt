@@ -1,6 +1,6 @@
 glm_library(client
   SOURCES chunks.cc client.cc load_balancer.cc shard_info.cc shard_map.cc target.cc token_source.cc
-          region/cuda_mapping.cc region/mapped_region.cc
+          region/cuda_mapping.cc region/mapped_region.cc region/shared_buffers.cc
           transport/direct.cc transport/endpoint.cc
           transport/shared_memory.cc transport/stream.cc transport/transport_pool.cc
   DEPS glm_tensor glm_messages

@@ -12,10 +12,12 @@ namespace {
 // It holds at least a row of any model.
 constexpr int64_t kChunkBytes = kMiB;
 
-// Each batch of an expert layer reads nearly all its weights, so there a chunk is a whole batch.
-int64_t RowsPerChunk(int layer, int64_t row_bytes, const v1::ModelInfo& info) {
-  const bool has_experts = std::ranges::binary_search(info.expert_layers(), layer);
-  const int64_t wanted = has_experts ? info.max_expert_batch_tokens() * row_bytes : 0;
+int64_t RowsPerChunk(const Chunk& whole, int64_t row_bytes, const v1::ModelInfo& info) {
+  // Each batch of an expert layer reads nearly all its weights, so there a chunk is a whole batch.
+  const bool has_experts =
+      std::ranges::binary_search(info.expert_layers(), whole.request.layer_idx());
+  int64_t wanted = has_experts ? info.max_expert_batch_tokens() * row_bytes : 0;
+  if (whole.buffer != nullptr) wanted = whole.input.size();  // There are no copies to overlap.
   const int64_t allowed = std::min(info.max_request_bytes(), info.max_queue_bytes() / 4);
   return std::max(kChunkBytes, std::min(wanted, allowed)) / row_bytes;
 }
@@ -29,7 +31,7 @@ class Transfer {
         width_(info.hidden_size()),
         row_bytes_(width_ * SizeOf(static_cast<DType>(whole.request.tensor().dtype()))),
         rows_(whole.input.size() / row_bytes_),
-        chunks_(CeilDiv(rows_, RowsPerChunk(whole.request.layer_idx(), row_bytes_, info))) {}
+        chunks_(CeilDiv(rows_, RowsPerChunk(whole, row_bytes_, info))) {}
 
   int64_t chunks() const { return chunks_; }
 
@@ -74,7 +76,7 @@ class Transfer {
     const int64_t first = rows_ * index / chunks_;
     const int64_t rows = rows_ * (index + 1) / chunks_ - first;
     Chunk chunk{whole_.request, whole_.input.subspan(first * row_bytes_, rows * row_bytes_),
-                whole_.output.subspan(first * row_bytes_, rows * row_bytes_)};
+                whole_.output.subspan(first * row_bytes_, rows * row_bytes_), whole_.buffer};
     v1::Tensor& tensor = *chunk.request.mutable_tensor();
     tensor.clear_shape();
     for (const int64_t size : {rows, width_}) tensor.add_shape(size);
@@ -104,7 +106,8 @@ absl::StatusOr<CallStats> SendInChunks(Target& target, Chunk& whole, const v1::M
   const auto transfer = std::make_shared<Transfer>(target, whole, info);
   // One call must not fill a small queue by itself.
   const int64_t fitting = info.max_queue_bytes() / 2 / (whole.input.size() / transfer->chunks());
-  const int64_t at_once = std::min<int64_t>({max_at_once, fitting, transfer->chunks()});
+  const int64_t at_once =
+      std::min<int64_t>({whole.buffer ? 1 : max_at_once, fitting, transfer->chunks()});
   const auto help = [transfer, expiry = deadline.expiry()] {
     CallDeadline until_failed(expiry, [&] { return !transfer->status().ok(); });
     transfer->SendRemainingChunks(until_failed);

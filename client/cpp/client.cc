@@ -11,6 +11,7 @@
 #include "client/cpp/region/mapped_region.h"
 #include "client/cpp/shard_map.h"
 #include "tensor/dtype.h"
+#include "wire/codec.h"
 
 namespace glm_offload {
 namespace {
@@ -73,14 +74,19 @@ struct Client::Impl {
     ASSIGN_OR_RETURN(const v1::ModelInfo* info, target->PinnedModelInfo(deadline));
     Chunk whole{NewRequest(call, options), input, output};
     whole.request.set_weights_fingerprint(info->weights_fingerprint());
+    ASSIGN_OR_RETURN(const std::shared_ptr<SharedBuffer> buffer, buffers.Find(input, output));
+    const int64_t row_bytes = info->hidden_size() * SizeOf(call.dtype);
+    if (target->is_local() && row_bytes % wire::kOffsetAlignment == 0) whole.buffer = buffer.get();
     // Rows of another size need not fit in a chunk, and the server refuses them by their shape.
-    if (call.shape.empty() || call.shape.back() != info->hidden_size()) whole.input = {};
+    if (call.shape.empty() || call.shape.back() != info->hidden_size())
+      whole = {whole.request, {}, output};
     return SendInChunks(*target, whole, *info, deadline, chunks_at_once, runner);
   }
 
   ClientOptions options;
   const int chunks_at_once = std::min(options.connections, std::max(AvailableCpus(), 2));
   const std::shared_ptr<TokenSource> tokens = std::make_shared<TokenSource>();
+  SharedBuffers buffers;
   TransportPool transports;
   ShardMap shards;
   const absl::Status setup;
@@ -147,6 +153,10 @@ std::future<absl::StatusOr<CallStats>> Client::ForwardDenseAsync(DenseCall call,
     promise->set_value(std::move(stats));
   });
   return future;
+}
+
+absl::StatusOr<std::shared_ptr<std::byte>> Client::AllocateSharedBuffer(int64_t bytes) {
+  return impl_->buffers.Allocate(bytes);
 }
 
 absl::StatusOr<std::unique_ptr<DeviceRegion>> Client::OpenDeviceRegion(int64_t bytes,

@@ -135,6 +135,11 @@ class Client {
   [[nodiscard]] std::future<absl::StatusOr<CallStats>> ForwardDenseAsync(
       DenseCall call, absl::Span<const std::byte> input, absl::Span<std::byte> output);
 
+  // Zeroed host memory. If a call's input and output are in one such buffer, at multiples of 16
+  // bytes, a server on this host computes there and nothing is copied. After such a call ends
+  // without the server's answer, as by a timeout, later calls refuse the buffer.
+  absl::StatusOr<std::shared_ptr<std::byte>> AllocateSharedBuffer(int64_t bytes);
+
   // For a server on this host: one that gets `layer`, or else the first target.
   absl::StatusOr<std::unique_ptr<DeviceRegion>> OpenDeviceRegion(
       int64_t bytes, std::optional<int> layer = std::nullopt);

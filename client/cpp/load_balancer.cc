@@ -32,7 +32,8 @@ Health AskHealth(Replica& replica, CallDeadline deadline) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Replica>> LoadBalancer::Pick(bool retrying, CallDeadline& deadline) {
+absl::StatusOr<std::shared_ptr<Replica>> LoadBalancer::Pick(bool retrying, std::optional<int> layer,
+                                                            CallDeadline& deadline) {
   const absl::Duration max_age = retrying ? kCheckPeriodWhileRetrying : kCheckPeriod;
   MutexLock lock(mutex_);
   if (credentials_.channel == nullptr) RETURN_IF_ERROR(LoadCredentials(options_, credentials_));
@@ -48,10 +49,19 @@ absl::StatusOr<std::shared_ptr<Replica>> LoadBalancer::Pick(bool retrying, CallD
   }
   if (replicas_.empty()) return lookup_status_;
   const Health best = CheckReplicas(max_age);
+  // Only compared, so it may have gone.
+  thread_local const Replica* last_replica = nullptr;
+  thread_local std::optional<int> last_layer;
+  if (std::exchange(last_layer, layer) < layer) {
+    for (const std::shared_ptr<Replica>& replica : replicas_) {
+      if (replica.get() == last_replica && replica->health >= best) return replica;
+    }
+  }
   for (size_t tried = 0; tried < replicas_.size(); ++tried) {
     next_ = (next_ + 1) % replicas_.size();
     if (replicas_[next_]->health >= best) break;
   }
+  last_replica = replicas_[next_].get();
   return replicas_[next_];
 }
 

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 
 #include "base/task_runner.h"
 #include "client/cpp/transport/endpoint.h"
@@ -32,8 +33,10 @@ class LoadBalancer {
       : target_(std::move(target)), options_(options), credentials_{std::move(tokens)} {}
   ~LoadBalancer() { stopping_ = true; }
 
-  // `retrying` asks for fresher addresses and health.
-  absl::StatusOr<std::shared_ptr<Replica>> Pick(bool retrying, CallDeadline& deadline);
+  // `retrying` asks for fresher addresses and health. A thread that goes on to a later `layer`
+  // keeps its replica, which can then batch a whole pass with those of other front ends.
+  absl::StatusOr<std::shared_ptr<Replica>> Pick(bool retrying, std::optional<int> layer,
+                                                CallDeadline& deadline);
   void RecordAnswer(Replica& replica);
   void RecordFault(Replica& replica);
 

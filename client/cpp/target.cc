@@ -35,13 +35,16 @@ bool IsTransient(const absl::Status& status) {
 }
 
 absl::Status Target::Retry(CallDeadline& deadline, bool (*retryable)(const absl::Status&),
-                           Attempt attempt, const std::shared_ptr<Replica>& only) {
+                           Attempt attempt, const std::shared_ptr<Replica>& only,
+                           std::optional<int> layer) {
   absl::Status failure;
   absl::Time failed_at = absl::InfinitePast();
   int faults = 0;  // In a row, since first_fault.
   absl::Time first_fault;
   for (absl::Duration backoff = kFirstBackoff;; backoff = std::min(2 * backoff, kMaxBackoff)) {
-    const auto replica = only != nullptr ? only : balancer_.Pick(faults > 0, deadline);
+    const auto replica =
+        only != nullptr ? only
+                        : balancer_.Pick(faults > 0, failure.ok() ? layer : std::nullopt, deadline);
     absl::Status status = replica.status();
     if (replica.ok()) {
       CallDeadline attempt_deadline(deadline.expiry(), [&] {
@@ -94,7 +97,9 @@ absl::Status Target::AskModelInfo(Replica& replica, v1::ModelInfo& info, CallDea
   if (fingerprint_ != info.weights_fingerprint()) {
     return absl::FailedPreconditionError("the server has other weights than " + fingerprint_);
   }
-  if (!pinned_) pinned_ = info;
+  if (pinned_) return absl::OkStatus();
+  pinned_ = info;
+  is_local_ = replica.may_share_memory();
   return absl::OkStatus();
 }
 
@@ -132,9 +137,10 @@ absl::StatusOr<const v1::ModelInfo*> Target::PinnedModelInfo(CallDeadline& deadl
 
 absl::StatusOr<CallStats> Target::Send(Chunk& chunk, CallDeadline& deadline) {
   absl::StatusOr<CallStats> stats;
-  RETURN_IF_ERROR(Retry(deadline, IsTransient, [&](const auto& replica, CallDeadline& attempt) {
+  const auto send = [&](const auto& replica, CallDeadline& attempt) {
     return (stats = transports_.Send(replica, chunk, attempt)).status();
-  }));
+  };
+  RETURN_IF_ERROR(Retry(deadline, IsTransient, send, nullptr, chunk.request.layer_idx()));
   return stats;
 }
 

@@ -27,9 +27,10 @@ class Target {
 
   // Repeats `attempt`, with backoff, while it fails with a `retryable` status. It waits for room
   // until the deadline, and for a working replica for about a second. With `only`, there is no
-  // other replica.
+  // other replica. `layer` is that of a tensor, and guides the choice of one.
   absl::Status Retry(CallDeadline& deadline, bool (*retryable)(const absl::Status&),
-                     Attempt attempt, const std::shared_ptr<Replica>& only = nullptr);
+                     Attempt attempt, const std::shared_ptr<Replica>& only = nullptr,
+                     std::optional<int> layer = std::nullopt);
 
   // Fails unless the replica has the pinned weights. The first answer pins them, unless the route
   // has.
@@ -41,6 +42,9 @@ class Target {
   std::string fingerprint();
   absl::StatusOr<v1::WeightSample> GetWeightSample(int layer, CallDeadline& deadline);
 
+  // Whether the replica that gave that answer may share memory.
+  bool is_local() const { return is_local_; }
+
   absl::StatusOr<CallStats> Send(Chunk& chunk, CallDeadline& deadline);
 
  private:
@@ -51,6 +55,7 @@ class Target {
   const std::shared_ptr<TokenSource> tokens_;
   LoadBalancer balancer_;
   TransportPool& transports_;
+  std::atomic<bool> is_local_ = false;
   Mutex mutex_;
   std::string fingerprint_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::ModelInfo> pinned_ ABSL_GUARDED_BY(mutex_);  // Never changes once set.

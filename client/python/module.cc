@@ -110,6 +110,11 @@ struct Request {
   absl::Span<std::byte> output;
 };
 
+struct SharedBytes {
+  std::shared_ptr<std::byte> memory;
+  int64_t size = 0;
+};
+
 // A client that touches gRPC only when it is first used, so one made before a fork works after it.
 // Its methods are entered with the GIL held.
 class Session {
@@ -134,6 +139,10 @@ class Session {
           client.WaitReady(absl::Seconds(timeout), layers, std::move(cancelled));
       return ready.ok() ? absl::StatusOr<bool>(true) : ready;
     });
+  }
+
+  SharedBytes AllocateSharedBuffer(int64_t bytes) {
+    return {ValueOrRaise(Use()->AllocateSharedBuffer(bytes)), bytes};
   }
 
   // Empty before the first call.
@@ -234,6 +243,11 @@ PYBIND11_MODULE(_native, module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()), buffer.size());
       });
 
+  py::class_<SharedBytes>(module, "SharedBytes", py::buffer_protocol())
+      .def_buffer([](SharedBytes& bytes) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.memory.get()), bytes.size);
+      });
+
   py::class_<Request>(module, "Request")
       .def(py::init<int, int, std::optional<double>, std::string, std::vector<int64_t>, int,
                     uintptr_t, uintptr_t, size_t, std::string>());
@@ -249,6 +263,7 @@ PYBIND11_MODULE(_native, module) {
       .def("weight_sample", &Session::GetWeightSample)
       .def("wait_ready", &Session::WaitReady)
       .def("pinned_fingerprints", &Session::PinnedFingerprints)
+      .def("allocate_shared", &Session::AllocateSharedBuffer)
       .def("forward", &Session::Forward)
       .def("start", &Session::Start)
       .def("close", &Session::Close);

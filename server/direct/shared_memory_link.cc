@@ -23,13 +23,20 @@ class SharedMemoryHost::MemoryLink final : public Link {
     caller.peer = "shared memory";
     caller.local = true;
     v1::SharedMemoryHello hello;
-    FileDescriptor file;
-    RETURN_IF_ERROR(ReceivePacket(hello, deadline, &file));
+    RETURN_IF_ERROR(ReceivePacket(hello, deadline));
     ASSIGN_OR_RETURN(caller.credential, host_.keyring_.CheckTicket(hello.caller_secret()));
+    const auto answer = [&](const absl::Status& status, const FileDescriptor* attachment) {
+      v1::SharedMemoryReply reply = ReplyWith(status);
+      reply.set_server_secret(host_.ticket_.server_secret());
+      return wire::SendPacket(socket_, reply, attachment) ? absl::OkStatus() : Closed();
+    };
+    FileDescriptor file;
+    if (hello.brings_memory()) {
+      RETURN_IF_ERROR(answer(absl::OkStatus(), nullptr));
+      RETURN_IF_ERROR(ReceivePacket(hello, deadline, &file));
+    }
     const absl::StatusOr<SharedMemoryPayload> memory = host_.Map(hello.size_bytes(), file);
-    v1::SharedMemoryReply reply = ReplyWith(memory.status());
-    reply.set_server_secret(host_.ticket_.server_secret());
-    if (!wire::SendPacket(socket_, reply, memory.ok() ? &file : nullptr)) return Closed();
+    RETURN_IF_ERROR(answer(memory.status(), memory.ok() ? &file : nullptr));
     ASSIGN_OR_RETURN(memory_, memory);
     return absl::OkStatus();
   }

@@ -130,6 +130,20 @@ TEST_P(EachTransport, RefusesARegionThatATimedOutBatchMayStillOverwrite) {
   EXPECT_TRUE(output == expected);
 }
 
+TEST_P(EachTransport, GivesTheSameBitsInASharedBuffer) {
+  for (const int64_t rows : {1L, 2 * kLimit / kRowBytes + 1}) {
+    const auto [input, expected] = replica_.Example(rows);
+    ASSERT_OK_AND_ASSIGN(const auto buffer, client_.AllocateSharedBuffer(2 * input.size() + 16));
+    // Apart, at an offset that the server cannot use, and in place.
+    for (const size_t offset : {input.size(), input.size() + 4, size_t{0}}) {
+      std::ranges::copy(input, buffer.get());
+      const absl::Span<std::byte> output(buffer.get() + offset, input.size());
+      ASSERT_OK(client_.ForwardDense(CallOf(input), {buffer.get(), input.size()}, output));
+      EXPECT_TRUE(std::ranges::equal(output, expected)) << rows << " rows at " << offset;
+    }
+  }
+}
+
 TEST_P(EachTransport, RunsAsynchronousCallsAtOnce) {
   constexpr int kCalls = 20;
   std::vector<std::pair<Bytes, Bytes>> examples(kCalls);
@@ -175,6 +189,69 @@ TEST_P(EachTransport, EndsACallToAFrozenServerAndNeverReadsItsInputAgain) {
 
 INSTANTIATE_TEST_SUITE_P(Client, EachTransport,
                          testing::Values(Way::kSharedMemory, Way::kDirect, Way::kStream));
+
+class SharedBufferCalls : public testing::Test {
+ protected:
+  absl::Status Call(absl::Duration timeout = absl::Minutes(1)) {
+    const absl::Span<std::byte> row(buffer_.get(), kRowBytes);
+    return client_.ForwardDense({0, {kHidden}, DType::kF32, Scope::kMlp, timeout}, row, row)
+        .status();
+  }
+
+  Loaded replica_;
+  Client client_{{.target = replica_.address}};
+  std::shared_ptr<std::byte> buffer_ = client_.AllocateSharedBuffer(kRowBytes).value();
+};
+
+TEST_F(SharedBufferCalls, AreComputedWhereTheyLie) {
+  replica_.backend->Allow(0);
+  auto call = std::async(std::launch::async, [&] { return Call(); });
+  replica_.AwaitBatches(1);
+  const auto [input, expected] = replica_.Example(1);
+  std::ranges::copy(input, buffer_.get());  // A copy would have been taken by now.
+  replica_.backend->AllowAll();
+  ASSERT_OK(call.get());
+  EXPECT_TRUE(std::equal(expected.begin(), expected.end(), buffer_.get()));
+}
+
+TEST_F(SharedBufferCalls, GoOnAfterARestartBetweenTwo) {
+  ASSERT_OK(Call());
+  replica_.server.reset();
+  replica_.Listen(replica_.address);
+  EXPECT_OK(Call());
+}
+
+TEST_F(SharedBufferCalls, AreRefusedAfterOneThatTimedOut) {
+  ASSERT_OK(Call());
+  replica_.backend->Allow(0);
+  EXPECT_THAT(Call(absl::Milliseconds(50)), FailsWith(StatusCode::kDeadlineExceeded, "timeout"));
+  replica_.backend->AllowAll();
+  EXPECT_THAT(Call(), FailsWith(StatusCode::kFailedPrecondition, "allocate a new buffer"));
+  buffer_ = client_.AllocateSharedBuffer(kRowBytes).value();
+  EXPECT_OK(Call());
+}
+
+TEST_F(SharedBufferCalls, AreNotRepeatedOnAnInputThatAFailedDeviceMayHaveOverwritten) {
+  replica_.backend->FailWith(absl::InternalError("on fire"));
+  EXPECT_THAT(Call(), FailsWith(StatusCode::kAborted, "on fire"));
+}
+
+TEST(Client, KeepsAPassThroughTheLayersOnOneReplica) {
+  const Loaded first({0, 1, 2});
+  const Loaded second({0, 1, 2});
+  Client client({.target = Both(first, second)});
+  while (first.BatchesStarted() < 3 || second.BatchesStarted() < 3) {
+    ASSERT_OK(Forward(client, Bytes(kRowBytes)));
+  }
+  std::vector<int64_t> shares;
+  for (int pass = 0; pass < 2; ++pass) {
+    const int64_t before = first.BatchesStarted();
+    for (const int layer : {0, 1, 2})
+      ASSERT_OK(Forward(client, Bytes(kRowBytes), {.layer = layer}));
+    shares.push_back(first.BatchesStarted() - before);
+  }
+  EXPECT_THAT(shares, testing::UnorderedElementsAre(0, 3));
+}
 
 TEST(Client, WaitsForAsynchronousCallsWhenDestroyed) {
   const Loaded replica;

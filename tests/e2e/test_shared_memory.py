@@ -13,7 +13,7 @@ from scripted_device import ScriptedServer
 from stubs import pb
 
 X = torch.randn(4, 96)
-INVALID_ARGUMENT, RESOURCE_EXHAUSTED = 3, 8
+INVALID_ARGUMENT, RESOURCE_EXHAUSTED, FAILED_PRECONDITION = 3, 8, 9
 
 
 def test_computes_in_place_and_nowhere_else(small_server):
@@ -87,3 +87,22 @@ def test_outlives_memory_that_shrinks_or_vanishes_mid_call(small_model):
         server.release()
         await_true(lambda: server.metric("queue_bytes") == 0)
         assert server.forward(0, X).isfinite().all()
+
+
+def test_computes_in_a_callers_own_memory_only_if_that_cannot_shrink(small_server):
+    ticket = ticket_of(small_server)
+    with open(os.memfd_create("own", os.MFD_ALLOW_SEALING), "r+b") as file:
+        file.truncate(MIB)
+        assert Lane(ticket, own_file=file.fileno()).greeting.code == FAILED_PRECONDITION
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+        assert Lane(ticket, 2 * MIB, file.fileno()).greeting.code == FAILED_PRECONDITION
+
+        lane = Lane(ticket, own_file=file.fileno())
+        for offset in (-16, 8, 16, MIB - 16, 1 << 62):
+            lane.send(X, shared_output_offset=offset)
+            assert lane.receive().code == INVALID_ARGUMENT
+        lane.send(X, shared_output_offset=X.nbytes)
+        assert lane.receive().code == 0
+        both = torch.cat([X, small_server.forward(0, X)]).numpy().tobytes()
+        assert file.read() == both.ljust(MIB, b"\0")

@@ -193,3 +193,17 @@ def test_model_info_has_every_field_of_the_protocol(client, server):
         for name in expected.DESCRIPTOR.fields_by_name
         if name != "scopes"
     }
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, np.float16])
+def test_a_server_computes_in_shared_zeros(client, server, x, dtype):
+    pair = client.shared_zeros((2, *x.shape), dtype)
+    assert isinstance(pair, np.ndarray) == (dtype is np.float16)
+    values = torch.as_tensor(pair)
+    assert not values.any()
+    values[0] = x
+    client.forward_dense(0, pair[0], out=pair[1])
+    assert torch.equal(values[1], server.forward(0, x.half()))
+    assert client.shared_zeros((0, HIDDEN), dtype).shape == (0, HIDDEN)
+    client.close()
+    assert torch.equal(values[0], x.half())

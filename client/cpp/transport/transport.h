@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/strings/str_format.h"
+#include "client/cpp/region/shared_buffers.h"
 #include "client/cpp/transport/endpoint.h"
 
 namespace glm_offload {
@@ -12,9 +13,11 @@ struct Chunk {
   v1::ForwardDenseRequest request;  // Without its data.
   absl::Span<const std::byte> input;
   absl::Span<std::byte> output;  // After an error it may be partly written, unless it is the input.
+  SharedBuffer* buffer = nullptr;  // That holds both, if one does.
 };
 
-// Carries one chunk at a time. Nothing touches the caller's memory once Send has returned.
+// Carries one chunk at a time. Nothing touches the caller's memory once Send has returned, or else
+// its shared buffer is retired.
 class Transport {
  public:
   enum class Kind { kSharedMemory, kDirect, kStream };
@@ -39,6 +42,11 @@ class Transport {
 // For chunks of up to `bytes`. Fails unless the server is in this network namespace and has that
 // much to lend.
 absl::StatusOr<std::unique_ptr<Transport>> OpenSharedMemory(Endpoint& server, int64_t bytes,
+                                                            CallDeadline& deadline);
+
+// For chunks in `buffer`. It fails likewise.
+absl::StatusOr<std::unique_ptr<Transport>> OpenSharedBuffer(Endpoint& server,
+                                                            const SharedBuffer& buffer,
                                                             CallDeadline& deadline);
 
 // See wire/direct_protocol.h. Fails if a proxy on the way reads HTTP/2. All connections with one

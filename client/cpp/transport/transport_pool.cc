@@ -31,14 +31,16 @@ TransportPool::~TransportPool() {
 absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& server, Chunk& chunk,
                                               CallDeadline& deadline) {
   const absl::Time now = absl::Now();
-  const int64_t size_class = std::bit_ceil(std::max<size_t>(chunk.input.size(), kMiB));
-  Member member{server, size_class, server->tokens().Current(now), now + lifetime_};
+  const size_t largest_chunk = chunk.buffer ? chunk.buffer->bytes : chunk.input.size();
+  const int64_t size_class = std::bit_ceil(std::max<size_t>(largest_chunk, kMiB));
+  Member member{server, size_class, chunk.buffer ? chunk.buffer->id : 0,
+                server->tokens().Current(now), now + lifetime_};
   std::vector<Member> closing;
   MutexLock lock(mutex_);
   const bool alone = ++in_use_ == 1;
   const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Member& idle) {
-    return idle.server == server && idle.size_class == size_class && idle.token == member.token &&
-           idle.expiry > now;
+    return idle.server == server && idle.size_class == size_class &&
+           idle.buffer_id == member.buffer_id && idle.token == member.token && idle.expiry > now;
   });
   if (found != idle_.rend()) {
     member = std::move(*found);
@@ -49,7 +51,7 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
   const absl::StatusOr<v1::ForwardDenseResponse> response =
       [&]() -> absl::StatusOr<v1::ForwardDenseResponse> {
     if (member.transport == nullptr) {
-      ASSIGN_OR_RETURN(member.transport, Open(member, deadline));
+      ASSIGN_OR_RETURN(member.transport, Open(member, chunk.buffer, deadline));
     }
     const absl::Time start = absl::Now();
     if (alone && BusyPollingPays(member.last_call))
@@ -82,13 +84,15 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> TransportPool::Open(const Member& member,
+                                                               const SharedBuffer* buffer,
                                                                CallDeadline& deadline) const {
   Endpoint& server = *member.server;
   const auto is_final = [](const auto& opened) {
     return opened.ok() || absl::IsUnauthenticated(opened.status());
   };
   if (server.may_share_memory()) {
-    auto shared = OpenSharedMemory(server, member.size_class, deadline);
+    auto shared = buffer != nullptr ? OpenSharedBuffer(server, *buffer, deadline)
+                                    : OpenSharedMemory(server, member.size_class, deadline);
     if (is_final(shared)) return shared;
   }
   auto direct = OpenDirect(server, client_id_, deadline);

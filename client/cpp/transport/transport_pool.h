@@ -25,13 +25,14 @@ class TransportPool {
   struct Member {
     std::shared_ptr<Endpoint> server;
     int64_t size_class = 0;  // A power of two, from 1 MiB.
+    uint64_t buffer_id = 0;  // Of the shared buffer that it is for, if any.
     TokenSource::Secret token;
     absl::Time expiry;
     std::unique_ptr<Transport> transport;
     absl::Duration last_call;
   };
 
-  absl::StatusOr<std::unique_ptr<Transport>> Open(const Member& member,
+  absl::StatusOr<std::unique_ptr<Transport>> Open(const Member& member, const SharedBuffer* buffer,
                                                   CallDeadline& deadline) const;
   void CloseExpired();
   // The caller destroys the result without the mutex.

@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import math
 import os
 import pathlib
+import sys
 import time
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -220,6 +222,24 @@ class Client(Caller):
         staged: Staged[T] = _stage(tensor, out, write_directly=False)
         request = _request(staged, layer_idx, scope, timeout, request_id, traceparent)
         return _futures.start(self._session, request, staged)
+
+    def shared_zeros(self, shape: Iterable[int], dtype: Any) -> Any:
+        """A tensor in host memory that servers on this host compute in, so that nothing is copied.
+
+        That holds for a `forward_dense` whose `tensor` and `out` are both this tensor, or parts of
+        it. After such a call ends without the server's answer, later calls refuse the tensor.
+
+        Returns:
+            A torch tensor for a torch `dtype`, and otherwise a numpy array.
+        """
+        sizes = [integer("a dimension", size) for size in shape]
+        count = math.prod(sizes)
+        if (torch := sys.modules.get("torch")) and isinstance(dtype, torch.dtype):
+            # torch takes no empty buffer.
+            memory = self._session.allocate_shared(max(count, 1) * dtype.itemsize)
+            return torch.frombuffer(memory, dtype=dtype)[:count].view(sizes).detach()
+        memory = self._session.allocate_shared(count * np.dtype(dtype).itemsize)
+        return np.ndarray(sizes, dtype, memoryview(memory))
 
     def close(self) -> None:
         """Cancels running calls and disconnects. Dropping the last reference disconnects too."""
