@@ -13,9 +13,8 @@ class CopyingExecutor final : public Executor {
  public:
   CopyingExecutor(std::unique_ptr<Executor> cpu, int64_t hidden)
       : cpu_(std::move(cpu)), info_(cpu_->info()), row_(hidden * sizeof(Bf16)) {
-    // Not "cpu", for which the client keeps its hands off the cores.
     info_.device = info_.description = "copying";
-    info_.hints = {};
+    info_.hints = {.preferred_batch_rows = 128};  // As on a GPU.
     info_.capabilities = kAcceleratorCapabilities;
   }
 
@@ -28,8 +27,12 @@ class CopyingExecutor final : public Executor {
       RETURN_IF_ERROR(cpu_->Start(batch));
       return cpu_->Finish(batch);
     }
-    // Through a buffer, so that rows answered in place are read and written as the peers' are.
     for (const RowSpan& span : batch.spans) {
+      if (span.output != span.input) {
+        std::memcpy(span.output, span.input, span.rows * row_.size());
+        continue;
+      }
+      // Through a buffer, so that rows answered in place are read and written as the peers' are.
       for (size_t offset = 0; offset < span.rows * row_.size(); offset += row_.size()) {
         std::memcpy(row_.data(), span.input + offset, row_.size());
         std::memcpy(span.output + offset, row_.data(), row_.size());
@@ -44,7 +47,8 @@ class CopyingExecutor final : public Executor {
   std::vector<std::byte> row_;
 };
 
-absl::StatusOr<Backend> Create(const Model& model, const BackendOptions& options) {
+absl::StatusOr<Backend> Create(const Model& model, BackendOptions options) {
+  options.max_batch_rows = 2048;  // As on a GPU.
   ASSIGN_OR_RETURN(Backend backend, CreateCpuBackend(model, options));
   backend.executor =
       std::make_unique<CopyingExecutor>(std::move(backend.executor), model.spec.hidden);

@@ -21,6 +21,10 @@ constexpr size_t kMaxConnections = 1024;
 // Anyone can connect, and must neither use up our threads nor keep others out.
 constexpr size_t kMaxUnauthenticated = 256;
 constexpr absl::Duration kGreetingTimeout = absl::Seconds(10);
+// Only a lone caller's thread polls. With others about, the cores and the device are kept awake.
+constexpr absl::Duration kAloneAfter = absl::Milliseconds(10);
+// A front end's long pause after its last layer says nothing about the next few.
+constexpr int kPollsAfterShortPause = 4;
 
 void HangUp(const Link& link) { shutdown(link.socket().get(), SHUT_RDWR); }
 
@@ -125,6 +129,7 @@ void DirectServer::RunConnection(uint64_t id, Link& link) {
 
 void DirectServer::AnswerRequests(uint64_t id, Link& link, Session& session) {
   CallDeadline until_closed(absl::InfiniteFuture());
+  int polls_left = 0;
   for (absl::Time replied = absl::InfinitePast();;) {
     absl::StatusOr<TensorRequest> request = link.Receive(until_closed);
     if (!request.ok()) {
@@ -133,8 +138,9 @@ void DirectServer::AnswerRequests(uint64_t id, Link& link, Session& session) {
       return link.Send(ReplyWith(request.status()), {}, until_closed).IgnoreError();
     }
     const absl::Time received = absl::Now();
-    const absl::Duration pause = received - replied;
-    const bool alone = last_caller_.exchange(id) == id;
+    polls_left = received - replied < kLongestPolledPause ? kPollsAfterShortPause
+                                                          : std::max(polls_left - 1, 0);
+    const bool alone = IsAlone(id, received);
 
     Answer answer = ForwardAndWait(session, *std::move(request));
     v1::SharedMemoryReply reply = ReplyWith(answer.reply.status());
@@ -146,9 +152,14 @@ void DirectServer::AnswerRequests(uint64_t id, Link& link, Session& session) {
     if (!link.Send(reply, data, until_closed).ok()) return;
 
     replied = absl::Now();
-    const bool poll = alone && pause < kLongestPolledPause && BusyPollingPays(replied - received);
+    const bool poll = alone && polls_left > 0 && BusyPollingPays(replied - received, replied);
     until_closed.BusyPollUntil(poll ? replied + kLongestPolledPause : absl::InfinitePast());
   }
+}
+
+bool DirectServer::IsAlone(uint64_t id, absl::Time now) {
+  if (last_caller_.exchange(id) != id) shared_until_nanos_ = absl::ToUnixNanos(now + kAloneAfter);
+  return absl::ToUnixNanos(now) >= shared_until_nanos_;
 }
 
 void DirectServer::Remove(uint64_t id) {

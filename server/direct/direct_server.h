@@ -34,6 +34,8 @@ class DirectServer {
 
   void RunConnection(uint64_t id, Link& link);
   void AnswerRequests(uint64_t id, Link& link, Session& session);
+  // Notes a request, and says whether no other connection has sent one lately.
+  bool IsAlone(uint64_t id, absl::Time now);
   void Remove(uint64_t id);
   void WatchForHangUps();
 
@@ -42,6 +44,7 @@ class DirectServer {
   FileDescriptor stop_;
   FileDescriptor hang_ups_;
   std::atomic<uint64_t> last_caller_ = 0;  // The connection that sent the last request.
+  std::atomic<int64_t> shared_until_nanos_ = 0;
 
   Mutex mutex_;
   CondVar thread_ended_;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "absl/time/time.h"
-#include "base/cpu_limit.h"
 
 namespace glm_offload {
 
@@ -12,9 +11,11 @@ inline constexpr absl::Duration kLongestPolledCall = absl::Milliseconds(1);
 // A front end computes attention for about this long at most between two layers.
 inline constexpr absl::Duration kLongestPolledPause = absl::Microseconds(2500);
 
-inline bool BusyPollingPays(absl::Duration last_call) {
-  static const bool has_spare_core = AvailableCpus() >= 2;
-  return has_spare_core && last_call < kLongestPolledCall;
-}
+bool BusyPollingPays(absl::Duration last_call, absl::Time now);
+
+// Call it between two polls. It lets any other thread have the core. If one keeps it, this returns
+// false and polling stops paying for a while: only a thread that sleeps gets a busy core back at
+// once.
+bool YieldBetweenPolls(absl::Time now);
 
 }  // namespace glm_offload

@@ -1,8 +1,8 @@
 #include "base/call_deadline.h"
 
 #include <algorithm>
-#include <thread>
 
+#include "base/busy_poll.h"
 #include "base/status_macros.h"
 
 namespace glm_offload {
@@ -26,7 +26,7 @@ absl::Status CallDeadline::Wait(absl::FunctionRef<bool(absl::Time)> wait) {
     if (wait(polling ? absl::UnixEpoch() : std::min(expiry_, next_cancel_check_))) {
       return absl::OkStatus();
     }
-    if (polling) std::this_thread::yield();
+    if (polling && !YieldBetweenPolls(now)) busy_poll_end_ = absl::InfinitePast();
   }
 }
 

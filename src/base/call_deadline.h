@@ -22,7 +22,7 @@ class CallDeadline {
   // Repeats wait(until), which blocks until then at the latest, until it returns true.
   absl::Status Wait(absl::FunctionRef<bool(absl::Time until)> wait);
 
-  // Until then, Wait polls without blocking, and lets any other thread have the core first.
+  // Until then, Wait polls without blocking.
   void BusyPollUntil(absl::Time end) { busy_poll_end_ = end; }
 
  private:

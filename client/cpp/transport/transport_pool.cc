@@ -54,7 +54,7 @@ absl::StatusOr<CallStats> TransportPool::Send(const std::shared_ptr<Endpoint>& s
       ASSIGN_OR_RETURN(member.transport, Open(member, chunk.buffer, deadline));
     }
     const absl::Time start = absl::Now();
-    if (alone && BusyPollingPays(member.last_call))
+    if (alone && BusyPollingPays(member.last_call, start))
       deadline.BusyPollUntil(start + kLongestPolledCall);
     chunk.request.set_timeout_seconds(absl::ToDoubleSeconds(deadline.expiry() - start));
     auto sent = member.transport->Send(chunk, deadline);
