@@ -1,5 +1,5 @@
-#   docker build -t glm-offload:0.1.0 .                      for an NVIDIA GPU
-#   docker build -t glm-offload:0.1.0-cpu --target cpu .
+#   docker build -t glm-offload:0.2.0 .                      for an NVIDIA GPU
+#   docker build -t glm-offload:0.2.0-cpu --target cpu .
 #   docker build --target test .                             the C++ tests, on the image's libraries
 
 # Replace these with any Debian 13, and any image that has /bin/micromamba.

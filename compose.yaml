@@ -9,7 +9,7 @@ x-confined: &confined
 services:
   server:
     <<: *confined
-    image: glm-offload:0.1.0
+    image: glm-offload:0.2.0
     build:
       context: .
       target: gpu

@@ -1,7 +1,7 @@
 # docker compose -f compose.yaml -f deploy/compose/cpu.yaml up
 services:
   server:
-    image: glm-offload:0.1.0-cpu
+    image: glm-offload:0.2.0-cpu
     build:
       target: cpu
     deploy: !reset null
