@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from programs import HERE, TOOLS, Failed, Missing, json_lines, talk_to
@@ -35,6 +36,7 @@ class Callers:
     hidden: int
     lone_seconds: float
     echo: bool = False
+    programs: Path = BIN
 
     def seconds(self, case: Case) -> float:
         """Several callers are judged by their p99 too, and pauses leave time for fewer calls."""
@@ -44,7 +46,13 @@ class Callers:
         def time(case: Case) -> Figures:
             seconds = self.seconds(case)
             (row,) = json_lines(
-                *[BIN / "glm-offload", "bench", "--json", f"--target={target}", "--layer=0"],
+                *[
+                    self.programs / "glm-offload",
+                    "bench",
+                    "--json",
+                    f"--target={target}",
+                    "--layer=0",
+                ],
                 *[f"--tokens={case.tokens}", f"--concurrency={case.callers}"],
                 *[f"--duration={seconds}s", f"--shared_memory={shared_memory}", *flags],
                 *[PAUSE_FLAG] * case.pauses,

@@ -63,6 +63,12 @@ def parse_arguments() -> argparse.Namespace:
         help="a folder with requirements-triton.txt installed in it ($GLM_OFFLOAD_TRITON)",
     )
     add(
+        "--other-build",
+        type=Path,
+        metavar="FOLDER",
+        help="for wire: also time this build's server and client, such as one with the image's gRPC",
+    )
+    add(
         "--ggml",
         type=Path,
         default=os.environ.get("GLM_OFFLOAD_GGML") or None,

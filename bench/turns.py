@@ -48,6 +48,7 @@ class Options:
     turns: int
     seconds: float | None
     triton: Path | None
+    other_build: Path | None
     ggml: Path | None
     kt_kernel: Path | None
     isa: str

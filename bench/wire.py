@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,18 +26,30 @@ PLAIN, IN_PLACE = "Plain C++ pair", "Triton, shared memory in place"
 TRITON, TRITON_SHARED = "Triton", "Triton, shared memory"
 OURS, OURS_SHARED = "Ours, TCP", "Ours, shared memory"
 OURS_BUFFER, WALKING = "Ours, shared buffer", "Ours, two replicas, three layers in turn"
+# Those that depend on the versions of gRPC and OpenSSL, and one that should not.
+BY_BUILD = [OURS, "Ours, TLS", "Ours, gRPC stream", "Our server, C++ stubs", "Our server, grpcio"]
 
 
-def starters(stack: ExitStack, triton: Triton, model: str) -> dict[str, Callable[[], Forms]]:
+def starters(
+    stack: ExitStack, triton: Triton, model: str, build: Path
+) -> dict[str, Callable[[], Forms]]:
     folder = Path(stack.enter_context(TemporaryDirectory()))
-    call = triton.callers
+    call = replace(triton.callers, programs=build / "bin")
+    module_folder = build / "tests" / "copying"
 
     @cache
     def ours(*flags: str, replica: int = 0) -> str:
-        module = {"LD_LIBRARY_PATH": str(TOOLS / "copying")}
-        server = start_server(stack, model, "--device=cuda", *flags, env=module)
+        module = {"LD_LIBRARY_PATH": str(module_folder)}
+        server = start_server(
+            stack,
+            model,
+            "--device=cuda",
+            *flags,
+            env=module,
+            program=build / "bin" / "glm-offload-server",
+        )
         if not flags and server.info().device_name != "copying":
-            raise Failed(f"the server did not load the module in {TOOLS / 'copying'}")
+            raise Failed(f"the server did not load the module in {module_folder}")
         return str(server.target)
 
     def over_tls() -> Forms:
@@ -84,7 +97,10 @@ def measure(options: Options) -> Results:
     cases = options.cases(defaults)
     with ExitStack() as stack:
         triton = Triton(stack, options.triton, callers)
-        contest.enter(starters(stack, triton, model), options.only)
+        contest.enter(starters(stack, triton, model, TOOLS.parent), options.only)
+        if options.other_build:
+            others = starters(stack, triton, model, options.other_build.resolve())
+            contest.enter({f"{name}, other build": others[name] for name in BY_BUILD}, options.only)
         for case in cases:
             contest.run(case, 1 if cases == defaults and case in OTHER_CASES else options.turns)
     return {"model": model, "triton": triton.name, **contest.results()}

@@ -45,6 +45,7 @@ absl::Status Target::Retry(CallDeadline& deadline, bool (*retryable)(const absl:
     const auto replica =
         only != nullptr ? only
                         : balancer_.Pick(faults > 0, failure.ok() ? layer : std::nullopt, deadline);
+    const absl::Time started_at = absl::Now();
     absl::Status status = replica.status();
     if (replica.ok()) {
       CallDeadline attempt_deadline(deadline.expiry(), [&] {
@@ -62,7 +63,10 @@ absl::Status Target::Retry(CallDeadline& deadline, bool (*retryable)(const absl:
     failure = status;
     failed_at = absl::Now();
     faults = IsReplicaFault(failure) ? faults + 1 : 0;
-    if (faults <= 1) first_fault = failed_at;
+    // A server that is gone refuses at once. Silence from one that has answered is an outage of the
+    // network, which may end.
+    const bool silent = has_answered_ && failed_at > started_at + kWaitForReplica;
+    if (faults <= 1 || silent) first_fault = failed_at;
     const bool none_works =
         faults > balancer_.replica_count() && failed_at > first_fault + kWaitForReplica;
     if (!retryable(failure) || none_works) return failure;
@@ -99,6 +103,7 @@ absl::Status Target::AskModelInfo(Replica& replica, v1::ModelInfo& info, CallDea
   }
   if (pinned_) return absl::OkStatus();
   pinned_ = info;
+  has_answered_ = true;
   is_local_ = replica.may_share_memory();
   return absl::OkStatus();
 }

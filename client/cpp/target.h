@@ -26,8 +26,9 @@ class Target {
   using Attempt = absl::FunctionRef<absl::Status(const std::shared_ptr<Replica>&, CallDeadline&)>;
 
   // Repeats `attempt`, with backoff, while it fails with a `retryable` status. It waits for room
-  // until the deadline, and for a working replica for about a second. With `only`, there is no
-  // other replica. `layer` is that of a tensor, and guides the choice of one.
+  // until the deadline, likewise through an outage of the network, and for a working replica for
+  // about a second. With `only`, there is no other replica. `layer` is that of a tensor, and guides
+  // the choice of one.
   absl::Status Retry(CallDeadline& deadline, bool (*retryable)(const absl::Status&),
                      Attempt attempt, const std::shared_ptr<Replica>& only = nullptr,
                      std::optional<int> layer = std::nullopt);
@@ -55,6 +56,7 @@ class Target {
   const std::shared_ptr<TokenSource> tokens_;
   LoadBalancer balancer_;
   TransportPool& transports_;
+  std::atomic<bool> has_answered_ = false;
   std::atomic<bool> is_local_ = false;
   Mutex mutex_;
   std::string fingerprint_ ABSL_GUARDED_BY(mutex_);

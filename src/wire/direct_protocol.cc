@@ -22,6 +22,8 @@ struct FrameSizes {
 
 // Finds a peer whose node has vanished, well within a call's default timeout.
 constexpr int kKeepaliveSeconds = 20;
+// TCP_RTO_MAX_MS, from Linux 6.15. Without it, TCP's backoff can double the length of an outage.
+constexpr int kLongestRetransmissionOption = 44;
 
 absl::Span<std::byte> BytesOf(void* data, size_t size) {
   return {static_cast<std::byte*>(data), size};
@@ -38,6 +40,7 @@ void TuneDirectSocket(const FileDescriptor& socket) {
     set(SOL_SOCKET, SO_SNDBUF, kMiB);
     return;
   }
+  set(IPPROTO_TCP, kLongestRetransmissionOption, 1000);
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
   set(IPPROTO_TCP, TCP_KEEPIDLE, kKeepaliveSeconds);
   set(IPPROTO_TCP, TCP_KEEPINTVL, kKeepaliveSeconds / 4);
@@ -62,10 +65,9 @@ absl::Status ReadPreface(ByteStream& stream, CallDeadline& deadline) {
 
 absl::Status WriteFrame(ByteStream& stream, const google::protobuf::MessageLite& message,
                         ByteStream::Bytes data, CallDeadline& deadline) {
-  const FrameSizes sizes{static_cast<uint32_t>(message.ByteSizeLong()),
-                         static_cast<uint32_t>(data.size())};
-  std::string head(reinterpret_cast<const char*>(&sizes), sizeof(sizes));
-  message.AppendToString(&head);
+  std::string head = message.SerializeAsString();
+  const FrameSizes sizes{static_cast<uint32_t>(head.size()), static_cast<uint32_t>(data.size())};
+  head.insert(0, reinterpret_cast<const char*>(&sizes), sizeof(sizes));
   return stream.Write(BytesOf(head.data(), head.size()), data, deadline);
 }
 

@@ -107,10 +107,11 @@ class Server:
         env: Mapping[str, str] | None = None,
         wait: bool = True,
         files: Sequence[int] = (),
+        program: Path = SERVER,
     ) -> None:
         defaults = ["--listen=127.0.0.1:0", "--http_listen=127.0.0.1:0", f"--device={DEVICE}"]
         self.process = subprocess.Popen(
-            [SERVER, f"--model={model}", *defaults, *flags],
+            [program, f"--model={model}", *defaults, *flags],
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",

@@ -1,8 +1,9 @@
 #include <poll.h>
 
 #include <cerrno>
+#include <cstring>
 
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "client/cpp/transport/transport.h"
 #include "wire/direct_protocol.h"
@@ -66,6 +67,7 @@ class Direct final : public Transport {
 absl::StatusOr<FileDescriptor> Connect(const SocketAddress& address, CallDeadline& deadline) {
   FileDescriptor connection(
       socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!connection.valid()) return absl::UnavailableError(std::strerror(errno));
   wire::TuneDirectSocket(connection);
   int error = connect(connection.get(), address.get(), address.size) == 0 ? 0 : errno;
   if (error == EINPROGRESS) {
@@ -73,8 +75,8 @@ absl::StatusOr<FileDescriptor> Connect(const SocketAddress& address, CallDeadlin
     socklen_t size = sizeof(error);
     getsockopt(connection.get(), SOL_SOCKET, SO_ERROR, &error, &size);
   }
-  if (error != 0) return absl::ErrnoToStatus(error, "cannot connect");
-  return connection;
+  if (error == 0) return connection;
+  return absl::UnavailableError(std::strerror(error));
 }
 
 }  // namespace
@@ -82,15 +84,22 @@ absl::StatusOr<FileDescriptor> Connect(const SocketAddress& address, CallDeadlin
 absl::StatusOr<std::unique_ptr<Transport>> OpenDirect(Endpoint& server, uint64_t client_id,
                                                       CallDeadline& deadline) {
   const std::optional<SocketAddress> address = server.DirectAddress();
-  if (!address) return absl::UnavailableError("the server takes no direct connection");
+  if (!address) return nullptr;
   CallDeadline opening(std::min(deadline.expiry(), absl::Now() + kOpenTimeout),
                        [&] { return !deadline.Check().ok(); });
-  ASSIGN_OR_RETURN(FileDescriptor socket, Connect(*address, opening));
-  auto transport = std::make_unique<Direct>(std::move(socket));
+  absl::StatusOr<FileDescriptor> socket = Connect(*address, opening);
+  RETURN_IF_ERROR(deadline.Check());
+  if (!socket.ok()) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot connect to ", server.address(), ": ", socket.status().message()));
+  }
+  auto transport = std::make_unique<Direct>(*std::move(socket));
   const absl::Status greeted = transport->Greet(server, client_id, opening);
   if (greeted.ok()) return transport;
-  if (!absl::IsUnauthenticated(greeted) && deadline.Check().ok()) server.NoteDirectRefused();
-  return greeted;
+  if (absl::IsUnauthenticated(greeted)) return greeted;
+  RETURN_IF_ERROR(deadline.Check());
+  server.NoteDirectRefused();
+  return nullptr;
 }
 
 }  // namespace glm_offload

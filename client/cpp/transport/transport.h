@@ -49,8 +49,8 @@ absl::StatusOr<std::unique_ptr<Transport>> OpenSharedBuffer(Endpoint& server,
                                                             const SharedBuffer& buffer,
                                                             CallDeadline& deadline);
 
-// See wire/direct_protocol.h. Fails if a proxy on the way reads HTTP/2. All connections with one
-// `client_id` share an allowance of the server's queue.
+// See wire/direct_protocol.h. Null if only gRPC gets through, as behind a proxy that reads HTTP/2.
+// All connections with one `client_id` share an allowance of the server's queue.
 absl::StatusOr<std::unique_ptr<Transport>> OpenDirect(Endpoint& server, uint64_t client_id,
                                                       CallDeadline& deadline);
 

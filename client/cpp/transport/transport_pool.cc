@@ -87,18 +87,13 @@ absl::StatusOr<std::unique_ptr<Transport>> TransportPool::Open(const Member& mem
                                                                const SharedBuffer* buffer,
                                                                CallDeadline& deadline) const {
   Endpoint& server = *member.server;
-  const auto is_final = [](const auto& opened) {
-    return opened.ok() || absl::IsUnauthenticated(opened.status());
-  };
   if (server.may_share_memory()) {
     auto shared = buffer != nullptr ? OpenSharedBuffer(server, *buffer, deadline)
                                     : OpenSharedMemory(server, member.size_class, deadline);
-    if (is_final(shared)) return shared;
+    if (shared.ok() || absl::IsUnauthenticated(shared.status())) return shared;
   }
-  auto direct = OpenDirect(server, client_id_, deadline);
-  if (is_final(direct)) return direct;
-  RETURN_IF_ERROR(deadline.Check());
-  return OpenStream(server);
+  ASSIGN_OR_RETURN(std::unique_ptr<Transport> direct, OpenDirect(server, client_id_, deadline));
+  return direct != nullptr ? std::move(direct) : OpenStream(server);
 }
 
 void TransportPool::CloseExpired() {
