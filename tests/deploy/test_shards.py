@@ -30,6 +30,7 @@ def targeted_services(release, notes):
     services = release.by_name("services")
     pattern = rf"dns:///(.*)\.{release.namespace}\.svc:50051"
     targets = json.loads(re.search(r"\[.*\]", notes)[0])
+    assert f'export GLM_OFFLOAD_TARGET="{" ".join(targets)}"' in notes
     return [services[re.fullmatch(pattern, target)[1]]["spec"] for target in targets]
 
 

@@ -187,7 +187,8 @@ def test_the_printed_commands_run_the_shards(model, tmp_path, monkeypatch):
     planned = plan(model, *flags)
     text = run_cli("plan", model, "--device=cpu", *flags).stdout
     lines = [line.strip() for line in text.splitlines()]
-    assert json.dumps([shard["target"] for shard in planned["shards"]]) in lines
+    targets = [shard["target"] for shard in planned["shards"]]
+    assert {json.dumps(targets), f'export GLM_OFFLOAD_TARGET="{" ".join(targets)}"'} <= set(lines)
 
     def pull(command, files):
         assert command in lines

@@ -47,8 +47,10 @@ std::string HelmValues(const Plan& plan) {
   }
   absl::StrAppend(&values, "device: ", ServerDevice(plan), "\nshards:\n");
   for (const Needs& shard : plan.shards) {
-    absl::StrAppendFormat(&values, "  - {layers: \"%s\", weightsGiB: %s}\n", shard.layers,
-                          GibRoundedUp(shard.device.total_bytes()));
+    const std::string download =
+        plan.outline.is_hub_id ? ", downloadGiB: " + GibRoundedUp(shard.download_bytes) : "";
+    absl::StrAppendFormat(&values, "  - {layers: \"%s\", weightsGiB: %s%s}\n", shard.layers,
+                          GibRoundedUp(shard.device.total_bytes()), download);
   }
   return values;
 }

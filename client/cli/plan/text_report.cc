@@ -108,7 +108,7 @@ std::string Commands(const Plan& plan, const Deployment& deployment) {
   for (const Deployment::Shard& shard : deployment.shards) {
     servers.push_back(shard.server_command);
     if (shard.pull_command) pulls.push_back(*shard.pull_command);
-    targets.push_back(absl::StrCat("\"", shard.target, "\""));
+    targets.push_back(shard.target);
   }
   std::string text = Section(
       "Run one of these on each host, with the same secret in $GLM_OFFLOAD_TOKEN everywhere:",
@@ -122,8 +122,11 @@ std::string Commands(const Plan& plan, const Deployment& deployment) {
     text += Section("The front end needs only the rest of the model:",
                     {*deployment.front_end_pull_command});
   }
-  text += Section("Its targets, with your hosts' names in place of these:",
-                  {absl::StrCat("[", absl::StrJoin(targets, ", "), "]")});
+  text +=
+      Section("Its targets, for glm-offload and vLLM, with your hosts' names in place of these:",
+              {absl::StrCat("export GLM_OFFLOAD_TARGET=\"", absl::StrJoin(targets, " "), "\"")});
+  text += Section("The same as a list, for Python:",
+                  {absl::StrCat("[\"", absl::StrJoin(targets, "\", \""), "\"]")});
   return text + Section(plan.device == DeviceKind::kCpu
                             ? "Or give the Helm chart values-cpu.yaml, and then these values:"
                             : "Or give the Helm chart these values:",

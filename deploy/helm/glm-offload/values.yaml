@@ -5,9 +5,10 @@ revision: main
 # Dense or expert layers, such as "0-19", [0, 2] or all. Empty means every dense layer.
 layers: ""
 # In place of layers: one Deployment for each entry, such as ["0-20", "21-45"]. "glm-offload plan" prints
-# entries with their sizes. The last four keys are optional, and are merged over the values of the same name.
+# entries with their sizes. Only layers is required. The last four keys are merged over the values of the same name.
 #   - layers: "0-20"
-#     weightsGiB: 87.5    # Sets the memory on a CPU, and the disk for the download.
+#     weightsGiB: 87.5    # Sets the memory on a CPU.
+#     downloadGiB: 87.5   # Sets the disk for the download. By default weightsGiB.
 #     replicas: 2
 #     autoscaling: {}
 #     resources: {}

@@ -32,7 +32,7 @@
 {{/*
 What differs between the release's Deployments, as a JSON list. Each entry has a name, a selector, layers,
 series (the PromQL labels of its metrics) and the values that a shard may override. An entry of
-.Values.shards also has "sharded", and weightsMiB if that is known.
+.Values.shards also has "sharded", and weightsMiB and downloadMiB if those are known.
 
 A release without shards is one entry. Its name and selector must stay as they are, or it cannot be upgraded.
 */}}
@@ -67,13 +67,14 @@ A release without shards is one entry. Its name and selector must stay as they a
   {{- end -}}
   {{- $suffix := print "-layers-" $id -}}
 
-  {{- $shard := mergeOverwrite (deepCopy $whole) (omit $entry "layers" "weightsGiB" | deepCopy) (dict
+  {{- $shard := mergeOverwrite (deepCopy $whole) (omit $entry "layers" "weightsGiB" "downloadGiB" | deepCopy) (dict
         "sharded" true
         "layers" $layers
         "name" (print (trunc (int (sub 54 (len $suffix))) $whole.name | trimSuffix "-") $suffix)
         "selector" (dict "glm-offload/shard" $id)
         "series" (printf "%s, shard=%q" $whole.series $layers)) -}}
   {{- with $entry.weightsGiB }}{{ $_ = set $shard "weightsMiB" (mulf . 1024 | ceil) }}{{ end -}}
+  {{- with $entry.downloadGiB | default $entry.weightsGiB }}{{ $_ = set $shard "downloadMiB" (mulf . 1024 | ceil) }}{{ end -}}
   {{- if and (hasKey $entry "replicas") $shard.autoscaling.enabled -}}
     {{- fail (printf "the shard %q has replicas, but is autoscaled; set its autoscaling.minReplicas, or its autoscaling.enabled to false" $text) -}}
   {{- end -}}
@@ -113,8 +114,8 @@ true
 {{- /* The kubelet evicts a pod that fills the node's disk, so the scheduler must know of the download. */ -}}
 {{- $downloads := not (regexMatch "^(/|synthetic:)" $values.model) -}}
 {{- $given := dig "resources" "limits" "ephemeral-storage" "" .shard -}}
-{{- if and .shard.weightsMiB $downloads (not $values.weights.cacheVolume) (not $given) -}}
-  {{- $_ = set $resources.requests "ephemeral-storage" (printf "%dMi" (add .shard.weightsMiB 1024)) -}}
+{{- if and .shard.downloadMiB $downloads (not $values.weights.cacheVolume) (not $given) -}}
+  {{- $_ = set $resources.requests "ephemeral-storage" (printf "%dMi" (add .shard.downloadMiB 1024)) -}}
 {{- end -}}
 {{- toYaml (mergeOverwrite $resources (.shard.resources | default dict)) -}}
 {{- end -}}
