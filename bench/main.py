@@ -18,7 +18,7 @@ from turns import Options, Results
 
 # Each is a module with measure(options) and report(results). Its MODELS, if it has any, are the
 # default for --models.
-SECTIONS = ["wire", "service", "front_ends", "cpu", "experts", "startup", "vllm"]
+SECTIONS = ["wire", "service", "front_ends", "cpu", "experts", "startup", "vllm", "network"]
 
 # scripts/gpu-check runs these. They run only if they are named.
 GPU_HOST_SECTIONS = ["gpu_callers", "gpu_experts", "gpu", "threads"]
