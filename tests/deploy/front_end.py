@@ -1,4 +1,4 @@
-"""Generates the same text again and again: one token for each line of input, whose logits it prints.
+"""Generates the same text again and again. For each line of input it prints one token's logits.
 
 Usage: front_end.py FOLDER TOKEN_FILE PROMPT TOKENS TARGET...
 """

@@ -104,7 +104,7 @@ class Network(contextlib.ExitStack):
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self._router, self._hosts = Namespace(stack), 0
-            # A new namespace copies the machine's settings, and a delayed packet changes its device.
+            # The machine's own rp_filter is inherited, and would drop what the relay gives back.
             settings = {"ip_forward": 1, "conf/all/rp_filter": 0, "conf/default/rp_filter": 0}
             with self._router.entered():
                 for name, value in settings.items():
