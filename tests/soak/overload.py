@@ -17,7 +17,7 @@ from stubs import SERVICE, pb
 MIB = 1 << 20
 HIDDEN, INTERMEDIATE = 1024, 1024
 CONNECTIONS, SLOW_READERS = 64, 2
-# As docs/server.md has it, for a CPU.
+# As docs/overload.md has it, for a CPU.
 BASE_MIB = 256
 
 

@@ -34,7 +34,7 @@ absl::StatusOr<double> ParseGib(const std::string& text) {
       kMostGib, Printable(text)));
 }
 
-// The bound in "Memory and overload" of docs/server.md, with the server's default flags.
+// The bound in docs/overload.md, with the server's default flags.
 int64_t HostBytes(DeviceKind device, const Footprint& footprint) {
   constexpr int64_t kQueue = 1024 * kMiB;
   constexpr int64_t kTransport = 1024 * kMiB;

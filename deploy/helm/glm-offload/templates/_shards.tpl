@@ -95,7 +95,7 @@ true
 {{- end -}}
 {{- end -}}
 
-{{/* Takes root and shard. The memory is the server's own bound: see "Memory and overload" in docs/server.md. */}}
+{{/* Takes root and shard. The memory is the server's own bound: see docs/overload.md. */}}
 {{- define "glm-offload.resources" -}}
 {{- $values := .root.Values -}}
 {{- $memory := $values.memory -}}
