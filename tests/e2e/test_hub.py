@@ -233,7 +233,7 @@ def test_a_pinned_commit_that_has_vanished_is_replaced(user, hub):
 
 
 def test_opens_a_cache_in_format_1(user, hub):
-    """Written from docs/models.md. Every later release has to pass this as it stands."""
+    """Written from docs/downloads.md. Every later release has to pass this as it stands."""
     snapshot = user.cache / "snapshots" / user.commit
     snapshot.mkdir(parents=True)
     (user.cache / "refs").mkdir()

@@ -76,7 +76,7 @@ def test_errs_no_more_than_pytorch_in_bf16(model, tmp_path):
 
 
 def reader_of(folder):
-    """Reads a weight of layer 0, and decodes per-channel FP8 as docs/models.md says."""
+    """Reads a weight of layer 0, and decodes per-channel FP8 as docs/quantization.md says."""
     files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
 
     def read(name):

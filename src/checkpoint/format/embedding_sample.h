@@ -14,7 +14,7 @@ namespace glm_offload {
 std::vector<float> SampleEmbeddings(TensorIndex& index);
 
 // Keeps the sample in a folder of pulled layers, where SampleEmbeddings finds it. A stored format:
-// see docs/models.md.
+// see docs/downloads.md.
 absl::Status SaveEmbeddingSample(TensorIndex& source, const std::filesystem::path& folder);
 
 }  // namespace glm_offload

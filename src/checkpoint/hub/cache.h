@@ -17,7 +17,7 @@ class CachedModel {
   explicit CachedModel(std::filesystem::path root) : root_(std::move(root)) {}
 
   static CachedModel InHubCache(const HubSettings& settings, const std::string& id);
-  // A stored format: see "The download cache" in docs/models.md before changing it.
+  // A stored format: see docs/downloads.md before changing it.
   static CachedModel InDownloadCache(const HubSettings& settings, const std::string& id);
   // Holds only refs: the pins for a model's folder in a cache, when that is given as a path.
   static CachedModel PinsOfFolder(const HubSettings& settings, const std::filesystem::path& folder);

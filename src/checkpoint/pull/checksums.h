@@ -1,7 +1,7 @@
 // The checksums in a layer file's safetensors metadata: one for each block of each tensor, so that
 // any thread can verify the bytes that it is reading anyway.
 //
-// A stored format: see "The download cache" in docs/models.md before changing it.
+// A stored format: see docs/downloads.md before changing it.
 #pragma once
 
 #include <cstdint>

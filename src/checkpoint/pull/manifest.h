@@ -1,6 +1,6 @@
 // glm-offload.json, which says what a pulled folder holds.
 //
-// A stored format: see "The download cache" in docs/models.md, and docs/front-end-checkpoint.md,
+// A stored format: see docs/downloads.md, and docs/front-end-checkpoint.md,
 // before changing it.
 #pragma once
 
