@@ -1,7 +1,6 @@
 // glm-offload.json, which says what a pulled folder holds.
 //
-// A stored format: see docs/downloads.md, and docs/front-end-checkpoint.md,
-// before changing it.
+// A stored format: see docs/downloads.md and docs/front-end-checkpoint.md before changing it.
 #pragma once
 
 #include <filesystem>
