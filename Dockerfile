@@ -44,7 +44,7 @@ RUN echo 'glm-offload:x:65532:65532::/cache:/usr/sbin/nologin' >>/etc/passwd \
     && echo 'glm-offload:x:65532:' >>/etc/group \
     && install -d -o 65532 -g 0 -m 775 /cache
 LABEL org.opencontainers.image.title=glm-offload \
-      org.opencontainers.image.description="Serves the dense layers of GLM checkpoints over gRPC"
+      org.opencontainers.image.description="Serves the dense and expert MLP layers of GLM checkpoints over gRPC"
 ENV PATH=/opt/glm-offload/bin:${PATH} HF_HOME=/cache
 USER 65532:65532
 EXPOSE 50051 9464

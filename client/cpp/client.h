@@ -44,7 +44,8 @@ struct ClientOptions {
   // No server with other weights answers. By default, those of the first that does.
   // With shards, one for each with commas between, as GetModelInfo gives them.
   std::string weights_fingerprint;
-  int connections = 8;  // The most to each address, and that one large tensor is spread over.
+  // The most gRPC connections to each address, and the most chunks of one tensor in flight.
+  int connections = 8;
   std::optional<TlsOptions> tls;
   std::vector<Route> routes;  // The layers that go elsewhere than `target`.
   bool shared_memory = true;  // With servers on loopback or a Unix socket.

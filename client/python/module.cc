@@ -85,7 +85,8 @@ ClientOptions ToOptions(py::handle object) {
 py::dict ToDict(const CallStats& stats) {
   return py::dict("queue_seconds"_a = absl::ToDoubleSeconds(stats.queue_time),
                   "compute_seconds"_a = absl::ToDoubleSeconds(stats.compute_time),
-                  "batch_tokens"_a = stats.batch_tokens, "shared_memory"_a = stats.shared_memory);
+                  "batch_tokens"_a = stats.batch_tokens, "shared_memory"_a = stats.shared_memory,
+                  "direct"_a = stats.direct);
 }
 
 struct Request {

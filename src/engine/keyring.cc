@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "base/logging.h"
 #include "base/status_macros.h"
 #include "engine/access.h"
@@ -39,8 +40,12 @@ absl::StatusOr<Credential> Keyring::CheckToken(absl::string_view secret) {
   absl::StatusOr<Credential> found = Find(secret, /*is_ticket=*/false);
   if (found.ok() || followed_file_.empty()) return found;
   const MutexLock lock(file_mutex_);
-  if (const auto tokens = ReadTokenFile(followed_file_); tokens.ok()) {
-    RETURN_IF_ERROR(Add(*tokens, /*log=*/true));
+  // Strangers must not make us parse the file for each of their calls.
+  std::error_code ignored;
+  const auto written = std::filesystem::last_write_time(followed_file_, ignored);
+  if (std::exchange(file_time_, written) != written) {
+    const absl::StatusOr<std::vector<Token>> tokens = ReadTokenFile(followed_file_);
+    if (tokens.ok()) Add(*tokens, /*log=*/true).IgnoreError();  // Refresh logs it.
   }
   return Find(secret, /*is_ticket=*/false);
 }
@@ -80,6 +85,15 @@ void Keyring::Refresh() {
 
 absl::Status Keyring::Add(const std::vector<Token>& tokens, bool log) {
   const MutexLock lock(mutex_);
+  for (const Token& token : tokens) {
+    // As from echo "chat $UNSET". Names are easy to guess, and stand in the log.
+    if (token.secret != token.name && std::ranges::count(keys_, token.secret, [](const Key& key) {
+                                        return key.token.name;
+                                      }) > 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("expected a token after the name on ", token.name));
+    }
+  }
   for (const Token& token : tokens) {
     const auto known =
         std::ranges::find(keys_, token.secret, [](const Key& key) { return key.token.secret; });

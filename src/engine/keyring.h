@@ -1,6 +1,7 @@
 // The bearer tokens that the server accepts, which follow a file.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <stop_token>
 #include <string>
@@ -57,6 +58,7 @@ class Keyring {
   // Held while the file is read, so that an older reading cannot undo a revocation.
   Mutex file_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   absl::Status file_status_ ABSL_GUARDED_BY(file_mutex_);
+  std::filesystem::file_time_type file_time_ ABSL_GUARDED_BY(file_mutex_);
   Mutex mutex_;
   std::vector<Key> keys_ ABSL_GUARDED_BY(mutex_);
 };

@@ -226,7 +226,7 @@ TEST_F(SharedBufferCalls, AreRefusedAfterOneThatTimedOut) {
   replica_.backend->Allow(0);
   EXPECT_THAT(Call(absl::Milliseconds(50)), FailsWith(StatusCode::kDeadlineExceeded, "timeout"));
   replica_.backend->AllowAll();
-  EXPECT_THAT(Call(), FailsWith(StatusCode::kFailedPrecondition, "allocate a new buffer"));
+  EXPECT_THAT(Call(), FailsWith(StatusCode::kAborted, "allocate a new buffer"));
   buffer_ = client_.AllocateSharedBuffer(kRowBytes).value();
   EXPECT_OK(Call());
 }

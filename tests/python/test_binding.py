@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import BLOCK, DTYPES
 from python_support import HIDDEN, assert_close
+from scripted_device import ScriptedServer
 
 import glm_offload
 from glm_offload._native import OutputBuffer
@@ -207,3 +208,15 @@ def test_a_server_computes_in_shared_zeros(client, server, x, dtype):
     assert client.shared_zeros((0, HIDDEN), dtype).shape == (0, HIDDEN)
     client.close()
     assert torch.equal(values[0], x.half())
+
+
+def test_shared_zeros_are_refused_after_a_call_that_got_no_answer(checkpoint):
+    with ScriptedServer(checkpoint) as server, glm_offload.Client(server.target) as client:
+        x = client.shared_zeros((1, HIDDEN), torch.float32)
+        client.forward_dense(0, x, out=x)
+        server.hold()
+        with pytest.raises(TimeoutError):
+            client.forward_dense(0, x, out=x, timeout=0.2)
+        server.release()
+        with pytest.raises(glm_offload.AbortedError, match="allocate a new buffer"):
+            client.forward_dense(0, x, out=x)

@@ -46,6 +46,13 @@ TEST_F(FollowedFile, AdmitsANewTokenAtOnce) {
   EXPECT_FALSE(keyring_->CheckToken("c").ok());
 }
 
+TEST_F(FollowedFile, DoesNotTakeANameThatHasLostItsTokenForAToken) {
+  Write("a one\nb \n");
+  for (int reading = 0; reading < 2; ++reading) keyring_->Refresh();
+  EXPECT_FALSE(keyring_->CheckToken("b").ok());
+  EXPECT_OK(keyring_->CheckToken("two"));
+}
+
 TEST_F(FollowedFile, RevokesATokenAndItsTicketAtTheSecondReadingWithoutIt) {
   Write("a one\n");
   keyring_->Refresh();

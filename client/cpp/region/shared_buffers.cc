@@ -39,7 +39,7 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> SharedBuffers::Find(
       usable += offset % wire::kOffsetAlignment == 0 ? 1 : 0;
     }
     if (inside > 0 && buffer->retired) {
-      return absl::FailedPreconditionError(
+      return absl::AbortedError(
           "a call on this shared buffer ended without its answer, and its batch may overwrite what "
           "is written there afterwards; allocate a new buffer");
     }

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from glm_offload._errors import (
+    AbortedError,
     CancelledError,
     DeadlineExceededError,
     Error,
@@ -28,6 +29,7 @@ from glm_offload._reports import CallStats, ModelInfo, Scope
 
 # Without the names that need torch, so that `import *` does not.
 __all__ = [
+    "AbortedError",
     "CallStats",
     "CancelledError",
     "Client",

@@ -51,6 +51,12 @@ class ModelMismatchError(Error):
     code = "FAILED_PRECONDITION"
 
 
+class AbortedError(Error):
+    """A tensor from `shared_zeros` must be replaced, since a call on it got no answer."""
+
+    code = "ABORTED"
+
+
 class OutOfRangeError(Error, OverflowError):
     """A finite result does not fit float16."""
 

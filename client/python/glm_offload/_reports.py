@@ -53,3 +53,4 @@ class CallStats:
     compute_seconds: float
     batch_tokens: int
     shared_memory: bool
+    direct: bool = False
