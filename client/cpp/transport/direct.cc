@@ -17,6 +17,7 @@ constexpr absl::Duration kOpenTimeout = absl::Seconds(2);
 class Direct final : public Transport {
  public:
   explicit Direct(FileDescriptor socket) : stream_(std::move(socket)) {}
+  ~Direct() override { Disconnect(stream_.socket()); }
 
   absl::Status Greet(Endpoint& server, uint64_t client_id, CallDeadline& deadline) {
     RETURN_IF_ERROR(wire::WritePreface(stream_, deadline));

@@ -17,6 +17,8 @@ absl::Status ServerGone() { return absl::UnavailableError("the server closed its
 // The connection, and the memory that the server has mapped for it.
 class SharedMemory : public Transport {
  public:
+  ~SharedMemory() override { Disconnect(socket_); }
+
   // Returns the memory's file. The server creates one unless `own` is given.
   absl::StatusOr<FileDescriptor> Open(Endpoint& server, int64_t bytes, const FileDescriptor* own,
                                       CallDeadline& deadline) {

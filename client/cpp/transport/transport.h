@@ -1,6 +1,8 @@
 // The ways in which a request reaches a server and its reply comes back.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <memory>
 
 #include "absl/strings/str_format.h"
@@ -29,6 +31,8 @@ class Transport {
   virtual Kind kind() const = 0;
 
  protected:
+  // Closing it would not tell the server while a forked child has it too.
+  static void Disconnect(const FileDescriptor& socket) { shutdown(socket.get(), SHUT_RDWR); }
   static absl::Status StatusOf(const v1::SharedMemoryReply& reply) {
     return {static_cast<absl::StatusCode>(reply.code()), reply.message()};
   }

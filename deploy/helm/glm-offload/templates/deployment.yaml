@@ -111,6 +111,11 @@ spec:
           env:
             - name: HF_HOME
               value: /cache
+            {{- if $values.auth.enabled }}
+            # For glm-offload, when it is run inside the pod.
+            - name: GLM_OFFLOAD_TOKEN_FILE
+              value: /auth/token
+            {{- end }}
             {{- with $values.weights.hubTokenSecret }}
             - name: HF_TOKEN
               valueFrom:
