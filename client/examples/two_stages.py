@@ -4,6 +4,7 @@ Start it with `torchrun --standalone --nproc-per-node 2`. docs/tutorial.md start
 """
 
 import argparse
+import inspect
 import os
 from typing import Any
 
@@ -33,27 +34,29 @@ def load_stage(name: str, targets: list[str], rank: int) -> Any:
     return model
 
 
-def next_token(model: Any, cache: Any, new_tokens: Tensor) -> Tensor:
+def next_token(model: Any, kv_cache: dict[str, Any], new_tokens: Tensor) -> Tensor:
     """Passes the tokens that are not yet in the cache through both stages."""
     if dist.get_rank() == FIRST:
-        hidden = model.get_decoder()(new_tokens, past_key_values=cache).last_hidden_state
+        hidden = model.get_decoder()(new_tokens, **kv_cache).last_hidden_state
         dist.send(hidden, LAST)
         token = torch.empty(1, 1, dtype=torch.long)
     else:
         hidden = torch.empty(*new_tokens.shape, model.config.hidden_size)
         dist.recv(hidden, FIRST)
-        token = model(inputs_embeds=hidden, past_key_values=cache).logits[:, -1:].argmax(-1)
+        token = model(inputs_embeds=hidden, **kv_cache).logits[:, -1:].argmax(-1)
     dist.broadcast(token, LAST)
     return token
 
 
 @torch.no_grad()
 def generate(model: Any, prompt: Tensor, max_tokens: int, end_of_text: int) -> list[int]:
-    cache = transformers.DynamicCache()
+    # Recent versions of transformers have renamed this argument.
+    renamed = "cache" in inspect.signature(model.forward).parameters
+    kv_cache = {"cache" if renamed else "past_key_values": transformers.DynamicCache()}
     answer: list[int] = []
     new_tokens = prompt
     while len(answer) < max_tokens and end_of_text not in answer[-1:]:
-        new_tokens = next_token(model, cache, new_tokens)
+        new_tokens = next_token(model, kv_cache, new_tokens)
         answer.append(int(new_tokens))
     return answer
 
