@@ -5,7 +5,8 @@
 - A block after `<!-- not run: REASON -->` is left out.
 - Each line of a block after `<!-- output -->` must have been printed by the last block that ran.
   There, `...` stands for any text.
-- The ports from 50051 and from 9464 are replaced with free ones, also where they are defaults.
+- The ports from 50051 and from 9464 are replaced with free ones, in the blocks and in the
+  defaults of the server and the CLI.
 """
 
 import contextlib

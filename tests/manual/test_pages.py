@@ -22,7 +22,8 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", MANUAL, ids=str)
 def test_a_page_takes_ten_minutes_at_most(page):
-    assert len(page.text.split()) <= 2000
+    words = len(page.text.split())
+    assert words <= 2000
 
 
 def test_blocks_have_a_language_and_a_note_that_the_runner_knows():
