@@ -141,9 +141,13 @@ absl::StatusOr<const v1::ModelInfo*> Target::PinnedModelInfo(CallDeadline& deadl
 }
 
 absl::StatusOr<CallStats> Target::Send(Chunk& chunk, CallDeadline& deadline) {
+  RETURN_IF_ERROR(deadline.Check());  // An attempt asks only once it has taken a while.
   absl::StatusOr<CallStats> stats;
   const auto send = [&](const auto& replica, CallDeadline& attempt) {
-    return (stats = transports_.Send(replica, chunk, attempt)).status();
+    stats = transports_.Send(replica, chunk, attempt);
+    // It cannot be repeated, since a batch may have overwritten its input, or may yet write.
+    const bool spoiled = !stats.ok() && chunk.buffer != nullptr && chunk.buffer->retired;
+    return spoiled ? absl::AbortedError(stats.status().message()) : stats.status();
   };
   RETURN_IF_ERROR(Retry(deadline, IsTransient, send, nullptr, chunk.request.layer_idx()));
   return stats;

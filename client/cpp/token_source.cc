@@ -5,7 +5,8 @@
 namespace glm_offload {
 namespace {
 
-constexpr absl::Duration kReadPeriod = absl::Seconds(1);
+// Shorter than a server takes to revoke a token.
+constexpr absl::Duration kReadPeriod = absl::Milliseconds(250);
 
 }  // namespace
 
@@ -44,7 +45,7 @@ int TokenSource::ReplaceRefused(const Secret& refused) {
 void TokenSource::ReadAgain(absl::Time now) {
   read_at_ = now;
   if (followed_file_.empty()) return;
-  absl::StatusOr<std::vector<Token>> tokens = ReadTokenFile(followed_file_);
+  absl::StatusOr<std::vector<Token>> tokens = ReadTokenFile(followed_file_, tokens_);
   // A file that is being rewritten is empty or absent for a moment.
   if (!tokens.ok() || *tokens == tokens_) return;
   tokens_ = *std::move(tokens);

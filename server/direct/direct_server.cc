@@ -25,7 +25,11 @@ constexpr absl::Duration kGreetingTimeout = absl::Seconds(10);
 constexpr absl::Duration kAloneAfter = absl::Milliseconds(10);
 // A front end's long pause after its last layer says nothing about the next few.
 constexpr int kPollsAfterShortPause = 4;
+// For the replies to the requests that have arrived.
+constexpr absl::Duration kLastReplies = absl::Milliseconds(200);
 
+// A request that has arrived still gets its answer, so its caller knows whether to repeat it.
+void StopReading(const Link& link) { shutdown(link.socket().get(), SHUT_RD); }
 void HangUp(const Link& link) { shutdown(link.socket().get(), SHUT_RDWR); }
 
 // A process has a connection for each request in flight, and they share one allowance.
@@ -82,6 +86,10 @@ absl::StatusOr<std::unique_ptr<DirectServer>> DirectServer::Start(ServerState& s
 
 DirectServer::~DirectServer() {
   const MutexLock lock(mutex_);
+  for (const auto& [id, connection] : connections_) StopReading(*connection.link);
+  const absl::Time end = absl::Now() + kLastReplies;
+  while (threads_ > 0 && thread_ended_.WaitUntil(mutex_, end)) {
+  }
   for (const auto& [id, connection] : connections_) HangUp(*connection.link);
   while (threads_ > 0) thread_ended_.Wait(mutex_);
   eventfd_write(stop_.get(), 1);
@@ -121,8 +129,9 @@ void DirectServer::RunConnection(uint64_t id, Link& link) {
   epoll_event hang_up{EPOLLRDHUP | EPOLLONESHOT, {.u64 = id}};
   if (epoll_ctl(hang_ups_.get(), EPOLL_CTL_ADD, link.socket().get(), &hang_up) != 0) return;
   const std::stop_callback revocation(session->caller().credential.revoked, [&] {
-    session->Cancel(RevokedError()).IgnoreError();
-    HangUp(link);
+    // A running request may finish, so that a rotation spoils no shared buffer.
+    epoll_ctl(hang_ups_.get(), EPOLL_CTL_DEL, link.socket().get(), nullptr);
+    StopReading(link);
   });
   AnswerRequests(id, link, *session);
 }
@@ -149,7 +158,9 @@ void DirectServer::AnswerRequests(uint64_t id, Link& link, Session& session) {
       *reply.mutable_response() = std::move(answer.reply->message);
       data = answer.reply->data;
     }
-    if (!link.Send(reply, data, until_closed).ok()) return;
+    if (!link.Send(reply, data, until_closed).ok() ||
+        session.caller().credential.revoked.stop_requested())
+      return;
 
     replied = absl::Now();
     const bool poll = alone && polls_left > 0 && BusyPollingPays(replied - received, replied);

@@ -25,6 +25,7 @@ inline v1::SharedMemoryReply ReplyWith(const absl::Status& status) {
   v1::SharedMemoryReply reply;
   reply.set_code(status.raw_code());
   reply.set_message(std::string(status.message()));
+  reply.set_interrupted(status.GetPayload(kInterrupted).has_value());
   return reply;
 }
 

@@ -42,6 +42,7 @@ class SocketLink final : public Link {
   }
 
   absl::StatusOr<TensorRequest> Receive(CallDeadline& deadline) override {
+    RETURN_IF_ERROR(read_status_);
     // What is left of a request that was refused.
     for (std::byte ignored[16384]; unread_bytes_ > 0;) {
       const size_t size = std::min(unread_bytes_, sizeof(ignored));
@@ -52,7 +53,7 @@ class SocketLink final : public Link {
     TensorRequest request;
     ASSIGN_OR_RETURN(unread_bytes_, wire::ReadFrame(stream_, request.message, deadline));
     const auto read = [this, &deadline](std::byte* room) {
-      return stream_.Read({room, std::exchange(unread_bytes_, 0)}, deadline);
+      return read_status_ = stream_.Read({room, std::exchange(unread_bytes_, 0)}, deadline);
     };
     request.payload = UnreadPayload{static_cast<int64_t>(unread_bytes_), read};
     return request;
@@ -68,6 +69,7 @@ class SocketLink final : public Link {
   Keyring& keyring_;
   wire::TlsContext* const tls_;
   size_t unread_bytes_ = 0;
+  absl::Status read_status_;  // Of the last tensor. After a failure no frame can be found.
 };
 
 }  // namespace

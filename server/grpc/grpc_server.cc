@@ -161,7 +161,7 @@ class RunningServer final : public GrpcServer {
     context_.unread_replies.CancelOlderThan(options_.unread_reply_timeout);
   }
 
-  // Those that had not reached a handler, or were past it.
+  // Those that had not reached a handler, were past it, or were streams between two requests.
   void CountUnclaimedShedCalls() {
     for (absl::Status shed; !(shed = TakeShedCall()).ok();) {
       context_.reporter.RecordRequest({.peer = "unknown"}, shed, {});

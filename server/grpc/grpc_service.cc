@@ -103,18 +103,21 @@ class TensorCall final : public Reactor {
   void OnDone() override { delete this; }
 
  private:
-  // Returns why the call has ended.
-  absl::Status CancelSession() {
+  // Returns why the call has ended. It cannot have been shed if the caller may have ended it.
+  absl::Status CancelSession(bool may_be_shed = true) {
     std::call_once(asked_why_, [&] {
-      const bool revoked = session_->caller().credential.revoked.stop_requested();
-      ended_by_server_ = revoked ? RevokedError() : TakeShedCall();
+      if (session_->caller().credential.revoked.stop_requested()) {
+        ended_by_server_ = RevokedError();
+      } else if (may_be_shed) {
+        ended_by_server_ = TakeShedCall();
+      }
     });
     return session_->Cancel(ended_by_server_);
   }
 
   // It is no failure if the caller ends a call that `may_end` here.
   void FinishBetweenRequests(bool may_end) {
-    const absl::Status reason = CancelSession();
+    const absl::Status reason = CancelSession(/*may_be_shed=*/!may_end);
     if (may_end && ended_by_server_.ok()) return Finish(grpc::Status::OK);
     Refuse(absl::IsCancelled(reason) ? NoRequest() : reason);
   }

@@ -35,7 +35,8 @@ absl::StatusOr<std::string> ParseToken(absl::string_view text, absl::string_view
   return std::string(token);
 }
 
-absl::StatusOr<std::vector<Token>> ReadTokenFile(const std::string& path) {
+absl::StatusOr<std::vector<Token>> ReadTokenFile(const std::string& path,
+                                                 const std::vector<Token>& current) {
   ASSIGN_OR_RETURN(std::string text, ReadTextFile(path, "token file", kMaxFileBytes));
   // Files that were joined with cat have a byte-order mark on later lines.
   absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}, {"\uFEFF", ""}}, &text);
@@ -54,6 +55,10 @@ absl::StatusOr<std::vector<Token>> ReadTokenFile(const std::string& path) {
                        " to hold a token, or a name and a token; a comment takes a whole line"));
     }
     ASSIGN_OR_RETURN(std::string secret, ParseToken(words.back(), place + " of " + path));
+    if (words.size() == 1 && std::ranges::count(current, secret, &Token::name) > 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("expected a token after the name on ", place, " of ", path));
+    }
     tokens.push_back({words.size() == 2 ? std::string(words[0]) : place, std::move(secret)});
   }
   if (!tokens.empty()) return tokens;

@@ -25,8 +25,10 @@ struct Token {
 // means no token. `source` names the text in the error.
 absl::StatusOr<std::string> ParseToken(absl::string_view text, absl::string_view source);
 
-// At least one token, in the file's order. No error quotes the file.
-absl::StatusOr<std::vector<Token>> ReadTokenFile(const std::string& path);
+// At least one token, in the file's order. No error quotes the file. A line that has only the name
+// of one of the `current` tokens is an error, as is written by echo "chat $UNSET".
+absl::StatusOr<std::vector<Token>> ReadTokenFile(const std::string& path,
+                                                 const std::vector<Token>& current = {});
 
 // False for a pipe, such as a shell's <(...), whose second reading would be empty or block.
 bool CanBeReadAgain(const std::string& path);

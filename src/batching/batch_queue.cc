@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "base/device_failure.h"
 #include "base/status_macros.h"
 #include "base/thread.h"
 
@@ -174,7 +173,8 @@ void BatchQueue::RefuseFromNowOn(const absl::Status& status) {
 }
 
 void BatchQueue::Fail(const absl::Status& error) {
-  const absl::Status failure = absl::UnavailableError(absl::StrCat(kDeviceFailed, error.message()));
+  const absl::Status failure =
+      absl::UnavailableError(absl::StrCat("the device failed: ", error.message()));
   RefuseFromNowOn(failure);
   if (std::exchange(failed_, true)) return;
   mutex_.Unlock();

@@ -88,7 +88,10 @@ void Walks::Drop(const Walk* walk) {
 
 void Walks::FinishBatch(absl::Span<Walk* const> answered, absl::Time now,
                         absl::Duration batch_time) {
-  lone_batch_time_ = std::min(batch_time, lone_batch_time_ * kLoneBatchTimeDrift);
+  // After the clock has been set back, the estimate would never recover.
+  if (batch_time > absl::ZeroDuration()) {
+    lone_batch_time_ = std::min(batch_time, lone_batch_time_ * kLoneBatchTimeDrift);
+  }
   for (Walk* walk : answered) {
     walk->state = Walk::State::kAway;
     walk->left_at = now;

@@ -87,7 +87,7 @@ class Walks {
   const int layers_;
   std::list<Walk> walks_;
   // What a batch takes with one caller in it, which is what sharing one saves.
-  absl::Duration lone_batch_time_ = absl::InfiniteDuration();
+  absl::Duration lone_batch_time_ = absl::Seconds(10);  // Until one has been timed.
   // Walks with longer pauses travel alone. Negative if all do.
   absl::Duration longest_pause_ = -absl::InfiniteDuration();
   std::vector<absl::Duration> pauses_;  // Scratch.

@@ -178,11 +178,12 @@ absl::Status Engine::PlaceRows(Call& call, RowSpan& rows) {
 void Engine::Answer(Call& call, BatchQueue::Outcome outcome) {
   const v1::ForwardDenseRequest& request = call.request.message;
   const absl::Time now = absl::Now();
+  const bool started = outcome.largest_batch_rows > 0 || outcome.abandoned;
+  const bool interrupted = started && !outcome.status.ok() && !absl::IsOutOfRange(outcome.status);
+  if (interrupted) outcome.status.SetPayload(kInterrupted, absl::Cord());
   if (call.region != nullptr) {
     // A caller that has stopped waiting may have written its next input before this batch ended.
-    const bool given_up = (!outcome.status.ok() && !absl::IsOutOfRange(outcome.status)) ||
-                          now >= call.request.deadline;
-    if (given_up && outcome.largest_batch_rows > 0) call.region->retired = true;
+    if (interrupted || (started && now >= call.request.deadline)) call.region->retired = true;
     if (call.region->retired) outcome.status.Update(wire::RetiredRegionError());
   }
   call.report.id = request.request_id();

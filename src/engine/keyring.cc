@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "base/logging.h"
 #include "base/status_macros.h"
 #include "engine/access.h"
@@ -44,7 +43,7 @@ absl::StatusOr<Credential> Keyring::CheckToken(absl::string_view secret) {
   std::error_code ignored;
   const auto written = std::filesystem::last_write_time(followed_file_, ignored);
   if (std::exchange(file_time_, written) != written) {
-    const absl::StatusOr<std::vector<Token>> tokens = ReadTokenFile(followed_file_);
+    const absl::StatusOr<std::vector<Token>> tokens = ReadAgain();
     if (tokens.ok()) Add(*tokens, /*log=*/true).IgnoreError();  // Refresh logs it.
   }
   return Find(secret, /*is_ticket=*/false);
@@ -73,7 +72,7 @@ absl::StatusOr<Credential> Keyring::Find(absl::string_view secret, bool is_ticke
 void Keyring::Refresh() {
   if (followed_file_.empty()) return;
   MutexLock lock(file_mutex_);
-  const absl::StatusOr<std::vector<Token>> tokens = ReadTokenFile(followed_file_);
+  const absl::StatusOr<std::vector<Token>> tokens = ReadAgain();
   const absl::Status status = tokens.ok() ? Add(*tokens, /*log=*/true) : tokens.status();
   if (std::exchange(file_status_, status) != status && !status.ok()) {
     LogEvent(spdlog::level::warn, "keeping the old tokens, since the token file cannot be used",
@@ -83,17 +82,16 @@ void Keyring::Refresh() {
   if (status.ok()) RevokeMissing(*tokens);
 }
 
+absl::StatusOr<std::vector<Token>> Keyring::ReadAgain() {
+  std::vector<Token> current;
+  MutexLock lock(mutex_);
+  for (const Key& key : keys_) current.push_back(key.token);
+  lock.Unlock();
+  return ReadTokenFile(followed_file_, current);
+}
+
 absl::Status Keyring::Add(const std::vector<Token>& tokens, bool log) {
   const MutexLock lock(mutex_);
-  for (const Token& token : tokens) {
-    // As from echo "chat $UNSET". Names are easy to guess, and stand in the log.
-    if (token.secret != token.name && std::ranges::count(keys_, token.secret, [](const Key& key) {
-                                        return key.token.name;
-                                      }) > 0) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("expected a token after the name on ", token.name));
-    }
-  }
   for (const Token& token : tokens) {
     const auto known =
         std::ranges::find(keys_, token.secret, [](const Key& key) { return key.token.secret; });

@@ -50,6 +50,7 @@ class Keyring {
   };
 
   absl::StatusOr<Credential> Find(absl::string_view secret, bool is_ticket);
+  absl::StatusOr<std::vector<Token>> ReadAgain();
   absl::Status Add(const std::vector<Token>& tokens, bool log);
   void RevokeMissing(const std::vector<Token>& tokens);
 

@@ -32,6 +32,9 @@ struct TensorRequest {
   absl::Time deadline = absl::InfiniteFuture();  // The session sets it.
 };
 
+// The payload of an error that ends a request after some of its rows have reached the device.
+inline constexpr char kInterrupted[] = "glm_offload/interrupted";
+
 struct TensorReply {
   v1::ForwardDenseResponse message;  // Without its tensor's data.
   absl::Span<const std::byte> data;  // Only for a payload that came over the wire.

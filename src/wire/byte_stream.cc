@@ -17,8 +17,8 @@ namespace {
 
 // A token of any GLM, with its message.
 constexpr size_t kReadAheadBytes = size_t{16} * 1024;
-// Four records. The peer decrypts these while the next are encrypted.
-constexpr size_t kCiphertextBytes = size_t{65} * 1024;
+// Just under two of TCP's largest segments. The peer decrypts these while the next are encrypted.
+constexpr size_t kCiphertextBytes = 130'000;
 
 absl::Status Broken(absl::string_view reason) {
   return absl::UnavailableError(absl::StrCat("the connection broke: ", reason));

@@ -4,7 +4,6 @@
 #include "absl/status/status.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "base/device_failure.h"
 
 namespace glm_offload::wire {
 
@@ -17,11 +16,6 @@ inline absl::Status QueueFullError(absl::string_view details) {
 // Such a request has not started. gRPC sheds calls with the same code, at any stage.
 inline bool IsQueueFull(const absl::Status& status) {
   return absl::IsResourceExhausted(status) && absl::StartsWith(status.message(), kQueueFull);
-}
-
-// The request's output may be partly written, or may yet be.
-inline bool IsDeviceFailure(const absl::Status& status) {
-  return absl::IsUnavailable(status) && absl::StartsWith(status.message(), kDeviceFailed);
 }
 
 inline absl::Status RetiredRegionError() {

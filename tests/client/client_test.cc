@@ -236,6 +236,22 @@ TEST_F(SharedBufferCalls, AreNotRepeatedOnAnInputThatAFailedDeviceMayHaveOverwri
   EXPECT_THAT(Call(), FailsWith(StatusCode::kAborted, "on fire"));
 }
 
+TEST_F(SharedBufferCalls, GoOnAfterARefusalThatLeftThemAlone) {
+  ASSERT_OK(Call());
+  ASSERT_TRUE(replica_.state.Drain(absl::InfiniteDuration()));
+  EXPECT_THAT(Call(absl::Milliseconds(100)), FailsWith(StatusCode::kUnavailable, "shutting down"));
+  EXPECT_THAT(Call(absl::Milliseconds(100)), FailsWith(StatusCode::kUnavailable, "shutting down"));
+}
+
+TEST(Client, AsksWhetherToGiveUpBetweenQuickChunks) {
+  const Loaded replica;
+  Client client({.target = replica.address, .connections = 1});
+  ASSERT_OK(Forward(client, Bytes(kRowBytes)));
+  const int64_t rows = 64 * kMiB / kRowBytes;
+  EXPECT_THAT(Forward(client, Bytes(rows * kRowBytes), {.cancelled = [] { return true; }}),
+              FailsWith(StatusCode::kCancelled, "cancelled"));
+}
+
 TEST(Client, KeepsAPassThroughTheLayersOnOneReplica) {
   const Loaded first({0, 1, 2});
   const Loaded second({0, 1, 2});

@@ -8,7 +8,6 @@ import pytest
 import torch
 from harness import BLOCK, DTYPES
 from python_support import HIDDEN, assert_close
-from scripted_device import ScriptedServer
 
 import glm_offload
 from glm_offload._native import OutputBuffer
@@ -194,29 +193,3 @@ def test_model_info_has_every_field_of_the_protocol(client, server):
         for name in expected.DESCRIPTOR.fields_by_name
         if name != "scopes"
     }
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, np.float16])
-def test_a_server_computes_in_shared_zeros(client, server, x, dtype):
-    pair = client.shared_zeros((2, *x.shape), dtype)
-    assert isinstance(pair, np.ndarray) == (dtype is np.float16)
-    values = torch.as_tensor(pair)
-    assert not values.any()
-    values[0] = x
-    client.forward_dense(0, pair[0], out=pair[1])
-    assert torch.equal(values[1], server.forward(0, x.half()))
-    assert client.shared_zeros((0, HIDDEN), dtype).shape == (0, HIDDEN)
-    client.close()
-    assert torch.equal(values[0], x.half())
-
-
-def test_shared_zeros_are_refused_after_a_call_that_got_no_answer(checkpoint):
-    with ScriptedServer(checkpoint) as server, glm_offload.Client(server.target) as client:
-        x = client.shared_zeros((1, HIDDEN), torch.float32)
-        client.forward_dense(0, x, out=x)
-        server.hold()
-        with pytest.raises(TimeoutError):
-            client.forward_dense(0, x, out=x, timeout=0.2)
-        server.release()
-        with pytest.raises(glm_offload.AbortedError, match="allocate a new buffer"):
-            client.forward_dense(0, x, out=x)

@@ -1,9 +1,11 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 
+#include "base/socket_address.h"
 #include "engine/session.h"
 #include "tests/server/replica_fixture.h"
 #include "tests/status_matchers.h"
+#include "wire/direct_protocol.h"
 #include "wire/grpc_transport.h"
 #include "wire/methods.h"
 
@@ -114,6 +116,34 @@ TEST_F(Service, DropsAnUnreadReplyWhenOthersNeedItsRoom) {
   const auto [input, expected] = Example(1);
   EXPECT_TRUE(Forward(client_, input).value() == expected);
   EXPECT_GT(state.engine()->refusals(), 0);
+}
+
+TEST_F(Service, ClosesADirectConnectionThatStallsWithinATensor) {
+  server_options.unread_reply_timeout = absl::Milliseconds(200);
+  server.reset();
+  Listen(address);
+  Load();
+  const SocketAddress to = Resolve(address).value()[0];
+  FileDescriptor connection(socket(to.family(), SOCK_STREAM, 0));
+  ASSERT_EQ(connect(connection.get(), to.get(), to.size), 0);
+  wire::ByteStream stream(std::move(connection));
+  CallDeadline forever(absl::InfiniteFuture());
+  // The first frame is an empty hello. The second lacks its data.
+  const std::string request = RowRequest(1).SerializeAsString();
+  const uint32_t sizes[] = {0, 0, static_cast<uint32_t>(request.size()), kRowBytes};
+  const std::string sent = std::string(wire::kDirectPreface) +
+                           std::string(reinterpret_cast<const char*>(sizes), sizeof(sizes)) +
+                           request;
+  ASSERT_EQ(send(stream.socket().get(), sent.data(), sent.size(), 0), sent.size());
+  ASSERT_OK(wire::ReadPreface(stream, forever));
+  v1::SharedMemoryReply reply;
+  for (const StatusCode code : {StatusCode::kOk, StatusCode::kCancelled}) {
+    ASSERT_OK(wire::ReadFrame(stream, reply, forever));
+    EXPECT_EQ(reply.code(), static_cast<int>(code));
+  }
+  EXPECT_THAT(wire::ReadFrame(stream, reply, forever),
+              FailsWith(StatusCode::kUnavailable, "closed"));
+  AwaitQueueBytes(0);
 }
 
 TEST_F(Service, KeepsHalfOfTheQueueFromAGreedyConnectionOnEverySocket) {

@@ -5,7 +5,6 @@
 #include "base/status_macros.h"
 #include "client/cpp/transport/transport.h"
 #include "wire/byte_stream.h"
-#include "wire/errors.h"
 #include "wire/local_socket.h"
 #include "wire/methods.h"
 
@@ -94,10 +93,8 @@ class OwnMemory final : public SharedMemory {
     absl::StatusOr<v1::SharedMemoryReply> reply = AwaitReply(deadline);
     const absl::Status status = reply.ok() ? StatusOf(*reply) : reply.status();
     if (status.ok()) return std::move(*reply->mutable_response());
-    if (reply.ok() && !wire::IsDeviceFailure(status)) return status;
-    chunk.buffer->retired = true;
-    // It cannot be repeated, since its batch may have written the output, or may yet.
-    return deadline.Check().ok() ? absl::AbortedError(status.message()) : status;
+    if (!reply.ok() || reply->interrupted()) chunk.buffer->retired = true;
+    return status;
   }
 };
 
