@@ -1,7 +1,6 @@
 #include "batching/walks.h"
 
 #include <algorithm>
-#include <tuple>
 
 namespace glm_offload {
 namespace {
@@ -10,6 +9,9 @@ namespace {
 constexpr int kPausesRemembered = 8;
 // Full batches take longer than lone ones, so the estimate follows them only by this much a batch.
 constexpr double kLoneBatchTimeDrift = 1.02;
+constexpr absl::Duration kForgottenAfter = absl::Seconds(1);
+// Holding a request costs a sleep and a wake-up, which is more than sharing a shorter batch saves.
+constexpr absl::Duration kShortestBatchToShare = absl::Microseconds(20);
 
 }  // namespace
 
@@ -41,14 +43,15 @@ Walk* Walks::Arrive(uint64_t caller, int layer, int64_t rows, absl::Time now) {
 // The best is the oldest walk that is expected here, and the worst one that is expected elsewhere.
 Walk* Walks::FindAway(uint64_t caller, int layer, absl::Time now) {
   Walk* best = nullptr;
-  std::tuple<bool, bool, absl::Duration> best_rank;
+  int best_rank = -1;
   for (Walk& walk : walks_) {
     if (walk.caller != caller || walk.state != Walk::State::kAway) continue;
     const bool due_here = walk.next_layer() == layer;
     const bool expected = walk.trusted() && now < walk.given_up_at;
-    const absl::Duration away = now - walk.left_at;
-    const std::tuple rank(due_here, expected == due_here, expected ? away : -away);
-    if (best != nullptr && rank <= best_rank) continue;
+    const int rank = (due_here ? 2 : 0) + (expected == due_here ? 1 : 0);
+    // Among those that nobody expects, the latest is the likeliest.
+    if (rank < best_rank || (rank == best_rank && (walk.left_at < best->left_at) != expected))
+      continue;
     best = &walk;
     best_rank = rank;
   }
@@ -98,12 +101,19 @@ void Walks::FinishBatch(absl::Span<Walk* const> answered, absl::Time now,
     // To leave it behind costs at least a batch.
     walk->given_up_at = now + 2 * walk->pause() + lone_batch_time_;
   }
+  // Every request looks through the walks.
+  const absl::Time long_gone = now - kForgottenAfter;
+  walks_.remove_if([&](const Walk& walk) {
+    return walk.state == Walk::State::kAway && walk.given_up_at < long_gone;
+  });
   ChooseLongestPause(now);
 }
 
 // A group moves at the pace of its slowest member, and each walk outside it costs the device a
 // batch of its own. This finds the group that takes every walk one layer further in the least time.
 void Walks::ChooseLongestPause(absl::Time now) {
+  longest_pause_ = -absl::InfiniteDuration();
+  if (lone_batch_time_ < kShortestBatchToShare) return;
   pauses_.clear();
   int longest_route = 0;
   for (const Walk& walk : walks_) {
@@ -113,7 +123,6 @@ void Walks::ChooseLongestPause(absl::Time now) {
     longest_route = std::max(longest_route, walk.last_layer - walk.first_layer + 1);
   }
   std::ranges::sort(pauses_);
-  longest_pause_ = -absl::InfiniteDuration();
   absl::Duration best_saving;
   absl::Duration saved_batches;
   for (int joined = 1; joined < std::ssize(pauses_); ++joined) {
