@@ -18,7 +18,8 @@ LABELS = {
     OURS_SHARED: "glm-offload, shared memory",
 }
 CASES = [Case(1), Case(64), Case(4096), CROWD]
-LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, ROW_HEIGHT = 195, 165, 95, 70, 24
+# Wide enough for DejaVu Sans, which Linux falls back to.
+LABEL_WIDTH, PANEL_WIDTH, BAR_WIDTH, TOP, ROW_HEIGHT = 220, 180, 95, 70, 24
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:

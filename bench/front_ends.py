@@ -15,7 +15,7 @@ from checkpoint_files import glm_config, random_layer, save_shards
 from harness import CLI, Server, Stub, request
 from programs import json_lines
 from tables import print_table, print_target
-from timing import PAUSE_FLAG, CALLER_PAUSES
+from timing import CALLER_PAUSES, PAUSE_FLAG
 from turns import Options, Results
 
 # 100 MB a layer, so that 61 of them fit in memory and none in a cache.
@@ -132,7 +132,7 @@ def report(results: Results) -> None:
     )
     mixed = results["beside_prefill"]
     print_table(
-        f"8 decoding front ends and one that sends {PREFILL_TOKENS} tokens, on the 24 dense layers:",
+        f"8 decoding front ends and one that sends {PREFILL_TOKENS} tokens, on 24 dense layers:",
         {
             "": list(mixed),
             "Apart, tokens/s": [apart for apart, _ in mixed.values()],

@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
         "--other-build",
         type=Path,
         metavar="FOLDER",
-        help="for wire: also time this build's server and client, such as one with the image's gRPC",
+        help="for wire: also time this build's server and client, as with the image's gRPC",
     )
     add(
         "--ggml",

@@ -44,6 +44,7 @@ def through_package(target: str, row: Any, tokens: int, **options: Any) -> Calla
 
 def through_torch(target: str, row: Any, tokens: int) -> Callable[[], object]:
     import torch
+
     from glm_offload import Client
 
     client, x = Client(target), torch.from_numpy(row).bfloat16().repeat(tokens, 1)
