@@ -54,7 +54,8 @@ absl::StatusOr<std::vector<Token>> ReadTokenFile(const std::string& path,
           absl::StrCat("expected ", place, " of ", path,
                        " to hold a token, or a name and a token; a comment takes a whole line"));
     }
-    ASSIGN_OR_RETURN(std::string secret, ParseToken(words.back(), place + " of " + path));
+    ASSIGN_OR_RETURN(std::string secret,
+                     ParseToken(words.back(), absl::StrCat(place, " of ", path)));
     if (words.size() == 1 && std::ranges::count(current, secret, &Token::name) > 0) {
       return absl::InvalidArgumentError(
           absl::StrCat("expected a token after the name on ", place, " of ", path));

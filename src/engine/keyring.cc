@@ -85,6 +85,7 @@ void Keyring::Refresh() {
 absl::StatusOr<std::vector<Token>> Keyring::ReadAgain() {
   std::vector<Token> current;
   MutexLock lock(mutex_);
+  current.reserve(keys_.size());
   for (const Key& key : keys_) current.push_back(key.token);
   lock.Unlock();
   return ReadTokenFile(followed_file_, current);

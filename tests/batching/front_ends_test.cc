@@ -216,7 +216,8 @@ TEST(FrontEnds, PipelineStagesFormAGroupEach) {
 
 TEST(FrontEnds, EndlessNewcomersAtMostHalveTheSpeedOfOneThatStays) {
   Simulation all{kCpu, 24, Many(1)};
-  for (double start = 0; start < 20000; start += 150) {
+  for (int newcomer = 0; newcomer < 133; ++newcomer) {
+    const double start = 150.0 * newcomer;
     all.front_ends.push_back({.starts_at = start, .vanishes_at = start + 400});
   }
   const double step = kCpu.batch_time(1) + 2;

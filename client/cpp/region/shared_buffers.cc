@@ -27,7 +27,7 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> SharedBuffers::Find(
     absl::Span<const std::byte> input, absl::Span<const std::byte> output) {
   const MutexLock lock(mutex_);
   for (const std::weak_ptr<SharedBuffer>& each : buffers_) {
-    const std::shared_ptr<SharedBuffer> buffer = each.lock();
+    std::shared_ptr<SharedBuffer> buffer = each.lock();
     if (buffer == nullptr) continue;
     int inside = 0;
     int usable = 0;

@@ -95,7 +95,7 @@ absl::StatusOr<std::unique_ptr<Transport>> OpenDirect(Endpoint& server, uint64_t
         absl::StrCat("cannot connect to ", server.address(), ": ", socket.status().message()));
   }
   auto transport = std::make_unique<Direct>(*std::move(socket));
-  const absl::Status greeted = transport->Greet(server, client_id, opening);
+  absl::Status greeted = transport->Greet(server, client_id, opening);
   if (greeted.ok()) return transport;
   if (absl::IsUnauthenticated(greeted)) return greeted;
   RETURN_IF_ERROR(deadline.Check());

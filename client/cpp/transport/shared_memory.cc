@@ -91,7 +91,7 @@ class OwnMemory final : public SharedMemory {
     request.set_shared_output_offset(chunk.output.data() - chunk.buffer->memory.get());
     if (!wire::SendPacket(socket_, request)) return ServerGone();
     absl::StatusOr<v1::SharedMemoryReply> reply = AwaitReply(deadline);
-    const absl::Status status = reply.ok() ? StatusOf(*reply) : reply.status();
+    absl::Status status = reply.ok() ? StatusOf(*reply) : reply.status();
     if (status.ok()) return std::move(*reply->mutable_response());
     if (!reply.ok() || reply->interrupted()) chunk.buffer->retired = true;
     return status;
