@@ -103,12 +103,6 @@ struct Metrics::Series {
 
 Metrics::Metrics(const std::string& version) : series_(std::make_unique<Series>()) {
   series_->Gauge("build_info", "The server's version.", {{"version", version}}).Set(1);
-  // rate() misses the first burst of a counter that has not been scraped at zero.
-  for (const absl::StatusCode code :
-       {absl::StatusCode::kUnauthenticated, absl::StatusCode::kResourceExhausted,
-        absl::StatusCode::kFailedPrecondition}) {
-    series_->Requests(std::nullopt, code);
-  }
 }
 
 Metrics::~Metrics() = default;

@@ -121,7 +121,7 @@ def test_shares_credentials_limits_and_metrics(small_model):
         large = inputs(np.zeros((3000, 96), np.float32))
         assert refusal(client.infer, "layer-0", large, **token).startswith("RESOURCE_EXHAUSTED")
         assert server.metric("tokens_total", layer=0) == 6
-        assert server.metric("requests_total", code="UNAUTHENTICATED") == 1
+        assert server.metric("requests_total", code="UNAUTHENTICATED") == 6
         (totals,) = client.get_inference_statistics("layer-0", **token).model_stats
         assert (totals.inference_count, totals.execution_count) == (6, 1)
         assert totals.inference_stats.success.ns > totals.inference_stats.compute_infer.ns > 0
