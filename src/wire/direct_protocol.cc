@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "absl/strings/str_cat.h"
 #include "base/arithmetic.h"
 #include "base/status_macros.h"
 #include "wire/codec.h"

@@ -81,10 +81,15 @@ class FrontEnd:
     def sockets(self, replica):
         return self.host.run(f"ss --tcp --numeric --options dst {replica.address}")
 
-    def await_retransmissions(self, replica, count):
+    def await_attempts(self, replica, count):
+        """Retransmissions on one connection, or new connections."""
+        opened = set()
+
         def reached():
-            counts = re.findall(r"timer:\(on,[^,]*,(\d+)\)", self.sockets(replica))
-            return any(int(each) >= count for each in counts)
+            sockets = self.sockets(replica)
+            opened.update(re.findall(r"SYN-SENT +\d+ +\d+ +(\S+)", sockets))
+            counts = re.findall(r"timer:\(on,[^,]*,(\d+)\)", sockets)
+            return max([len(opened), *map(int, counts)]) >= count
 
         eventually(lambda: self.has_answered() or reached())
 
@@ -196,7 +201,7 @@ def test_a_call_waits_while_a_lone_replica_is_cut_off(connected, front_end, shar
     with lone.host.cut_off():
         front_end.ask()
         # By then the client would have given up on a replica that refused it.
-        front_end.await_retransmissions(lone, 3)
+        front_end.await_attempts(lone, 3)
         assert not front_end.has_answered()
     front_end.check()
     front_end.generate(TOKENS)

@@ -37,7 +37,7 @@ def test_a_release_upgrades_in_place(release, earlier, flag):
     assert release.token() == token and identities(release) == before
     (server,) = release.only("deployments", "apps/v1")["spec"]["template"]["spec"]["containers"]
     assert "--auth_token_file=/auth/token" in server["args"]
-    assert [variable["name"] for variable in server["env"]] == ["HF_HOME"]
+    assert [variable["name"] for variable in server["env"]] == ["HF_HOME", "GLM_OFFLOAD_TOKEN_FILE"]
     assert server["resources"]["limits"] == resources["limits"]
 
 
