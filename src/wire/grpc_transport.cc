@@ -8,6 +8,7 @@
 #include <future>
 #include <mutex>
 
+#include "absl/strings/str_cat.h"
 #include "base/file_descriptor.h"
 #include "base/status_macros.h"
 #include "base/thread.h"
