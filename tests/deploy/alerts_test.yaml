@@ -63,6 +63,18 @@ tests:
           - exp_labels: {job: glm-offload, instance: loading, severity: warning}
             exp_annotations: {summary: loading is unreachable or still loading.}
 
+  - name: gRPC sheds a few calls, on one shard for good and on the other once
+    interval: 1m
+    input_series:
+      - {series: 'glm_offload_requests_total{job="glm-offload", shard="0", code="OK"}', values: 0+999x20}
+      - {series: 'glm_offload_requests_total{job="glm-offload", shard="0", code="RESOURCE_EXHAUSTED", layer="other"}', values: 0+1x20}
+      - {series: 'glm_offload_requests_total{job="glm-offload", shard="1", code="OK"}', values: 0+999x20}
+      - {series: 'glm_offload_requests_total{job="glm-offload", shard="1", code="RESOURCE_EXHAUSTED", layer="other"}', values: 0x3 1x16}
+    promql_expr_test:
+      - expr: group by (shard) (count_over_time(ALERTS{alertname="GlmOffloadShedding", alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples: [{labels: '{shard="0"}', value: 1}]
+
   - name: an overloaded service
     interval: 1m
     input_series:

@@ -7,7 +7,7 @@ import queue
 import pytest
 import torch
 from grpc import StatusCode
-from harness import Server, await_true, failure, request
+from harness import Server, await_true, failure, grpc_version, request
 from local_socket import Lane, ticket_of
 from scripted_device import ScriptedServer
 from stubs import SERVICE
@@ -77,7 +77,9 @@ def test_a_call_that_grpc_sheds_counts_as_resource_exhausted(small_model, method
             if shed := sum(call.code() == StatusCode.RESOURCE_EXHAUSTED for call in calls):
                 break
         assert shed > 0
-        await_true(lambda: server.metric("requests_total", code="RESOURCE_EXHAUSTED") >= shed)
+        # A later gRPC also refuses calls that it has not started, and tells the server nothing.
+        counted = shed if grpc_version(server) < (1, 83) else 1
+        await_true(lambda: server.metric("requests_total", code="RESOURCE_EXHAUSTED") >= counted)
         assert "--max_transport_mib" in logged(server, "RESOURCE_EXHAUSTED")["error"]
     assert "library message" not in server.log
 

@@ -35,10 +35,16 @@ groups:
           summary: "{{ $labels.job }}{{ with $labels.shard }} shard {{ . }}{{ end }} fails {{ $value | humanizePercentage }} of its requests."
 
       - alert: GlmOffloadShedding
+        # gRPC hides most of the calls that it sheds, so any that keep being counted are enough. They
+        # have no layer. One burst ages out before the wait ends.
         expr: |
           sum by (namespace, job, shard) (rate(glm_offload_requests_total{job="glm-offload", code="RESOURCE_EXHAUSTED"}[5m]))
           / sum by (namespace, job, shard) (rate(glm_offload_requests_total{job="glm-offload", code!~"UNAUTHENTICATED|FAILED_PRECONDITION"}[5m]))
           > 0.01
+          or
+          sum by (namespace, job, shard) (rate(glm_offload_requests_total{job="glm-offload", code="RESOURCE_EXHAUSTED", layer="other"}[4m]))
+          / sum by (namespace, job, shard) (rate(glm_offload_requests_total{job="glm-offload"}[4m]))
+          > 0
         for: 5m
         labels:
           severity: warning
