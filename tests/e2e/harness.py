@@ -203,9 +203,3 @@ class Server:
         exit_code = self.stop()
         if error[0] is None and exit_code != 0:
             raise StartupError(self.log, exit_code)
-
-
-def grpc_version(server: Server) -> tuple[int, ...]:
-    """Of the library that the server has loaded."""
-    maps = Path(f"/proc/{server.process.pid}/maps").read_text()
-    return tuple(map(int, re.findall(r"libgrpc\+\+\.so\.(\d+)\.(\d+)", maps)[0]))

@@ -7,7 +7,7 @@ import queue
 import pytest
 import torch
 from grpc import StatusCode
-from harness import Server, await_true, failure, grpc_version, request
+from harness import Server, await_true, failure, request
 from local_socket import Lane, ticket_of
 from scripted_device import ScriptedServer
 from stubs import SERVICE
@@ -72,14 +72,17 @@ def test_a_call_that_grpc_sheds_counts_as_resource_exhausted(small_model, method
     with Server(small_model, *flags) as server:
         # Each is within the size limit, and together they do not fit in gRPC's buffers.
         send = server.stub.channel.unary_unary(f"/{SERVICE}/{method}")
-        for _ in range(20):
-            calls = [send.future(bytes(8 << 20), wait_for_ready=True) for _ in range(24)]
-            if shed := sum(call.code() == StatusCode.RESOURCE_EXHAUSTED for call in calls):
-                break
-        assert shed > 0
-        # A later gRPC also refuses calls that it has not started, and tells the server nothing.
-        counted = shed if grpc_version(server) < (1, 83) else 1
-        await_true(lambda: server.metric("requests_total", code="RESOURCE_EXHAUSTED") >= counted)
+        codes = set()
+
+        # Not each one is counted: gRPC may refuse a call unseen, or shed one that fails anyway.
+        def overload_is_counted():
+            calls = [send.future(bytes(8 << 20), timeout=2) for _ in range(24)]
+            codes.update(call.code() for call in calls)
+            counted = server.metric("requests_total", code="RESOURCE_EXHAUSTED")
+            # The log drops entries beyond its rate.
+            return counted and StatusCode.RESOURCE_EXHAUSTED in codes and "shed a" in server.log
+
+        await_true(overload_is_counted)
         assert "--max_transport_mib" in logged(server, "RESOURCE_EXHAUSTED")["error"]
     assert "library message" not in server.log
 

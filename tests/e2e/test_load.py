@@ -2,8 +2,10 @@
 
 import queue
 import random
+import re
 import socket
 from collections import Counter
+from pathlib import Path
 
 import grpc
 import pytest
@@ -17,7 +19,6 @@ from harness import (
     await_true,
     failure,
     from_message,
-    grpc_version,
     http2_frame,
     request,
 )
@@ -86,7 +87,8 @@ def test_sheds_a_request_that_exceeds_grpcs_buffers_and_refuses_compression(smal
 
 
 def test_refuses_an_oversized_request_by_its_first_five_bytes(small_server):
-    if grpc_version(small_server) < (1, 83):
+    maps = Path(f"/proc/{small_server.process.pid}/maps").read_text()
+    if tuple(map(int, re.findall(r"libgrpc\+\+\.so\.(\d+)\.(\d+)", maps)[0])) < (1, 83):
         pytest.skip("this gRPC reads a whole message before it looks at its size")
 
     headers = {":method": "POST", ":scheme": "http", ":path": f"/{SERVICE}/ForwardDense"}
